@@ -1,0 +1,53 @@
+"""Every error that Meshkeeper raises. The class's name is its kind on the wire and in metrics."""
+
+
+class MeshkeeperError(Exception):
+    """The base of all of them."""
+
+
+class InvalidConfigError(MeshkeeperError, ValueError):
+    """An argument, flag or environment variable has an unusable value."""
+
+
+class InvalidMeshError(MeshkeeperError, ValueError):
+    """A mesh definition, name or rank list is malformed, or doesn't fit the world."""
+
+
+class MeshNotFoundError(MeshkeeperError):
+    """No mesh or job has that name."""
+
+
+class MeshConflictError(MeshkeeperError):
+    """A request contradicts a definition that is stored or in use."""
+
+
+class GroupMismatchError(MeshkeeperError):
+    """Ranks wait for each other, because they asked for different groups."""
+
+
+class MissingRanksError(MeshkeeperError):
+    """The deadline passed before every member had asked."""
+
+
+class RankLostError(MeshkeeperError):
+    """A worker that the request needs has died or left."""
+
+
+class DuplicateRankError(MeshkeeperError):
+    """Another live process holds the rank."""
+
+
+class CoordinatorUnavailableError(MeshkeeperError):
+    """No coordinator could serve the request before the deadline."""
+
+
+class AccessDeniedError(MeshkeeperError):
+    """A token or a certificate was refused."""
+
+
+_KINDS = {cls.__name__: cls for cls in MeshkeeperError.__subclasses__()}
+
+
+def error_of_kind(kind: str, message: str) -> MeshkeeperError:
+    """Rebuild an error. A kind from a newer release becomes a plain `MeshkeeperError`."""
+    return _KINDS.get(kind, MeshkeeperError)(message)

@@ -1,0 +1,14 @@
+"""The stated limits. Input past one is refused before anything large is allocated."""
+
+MAX_WORLD_SIZE = 524_288
+MAX_DIMS = 16
+MAX_FLATTENED = 32
+MAX_NAME_LENGTH = 128
+MAX_OPTIONS_LENGTH = 2048
+MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
+MAX_MESHES_PER_APPLY = 1024
+MAX_GROUPS_PER_REQUEST = 64
+MAX_GROUPS_PER_WORKER = 16_384
+# Compact rank lists are cheap to send and dear to expand, so their total is limited too.
+MAX_RANKS_PER_MESSAGE = 32 * MAX_WORLD_SIZE
+MAX_MESSAGE_BYTES = 32 << 20

@@ -1,0 +1,1 @@
+"""The coordinator and its sidecar. Nothing here imports torch."""

@@ -1,0 +1,46 @@
+"""What the coordinator needs of a store: atomic writes of opaque values, and a right to write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+FORMAT_VERSION = 1
+"""Of the keys and values in `records.py`. A store records it, and refuses a newer one."""
+
+
+class StoreError(Exception):
+    """The store can't be used. From `commit`, it means that nothing was written."""
+
+
+class LeadershipLostError(StoreError):
+    """This coordinator may no longer write. Only a new term can tell if a last write landed."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    drop: tuple[str, ...] = ()
+    """Key prefixes to delete, before the puts."""
+    put: Mapping[str, bytes] = field(default_factory=dict)
+    """Any number of values, of any size."""
+
+
+class Store(Protocol):
+    async def campaign(self, advertise: str) -> None:
+        """Return once this coordinator is the only writer. Starts a new term each time."""
+
+    async def deposed(self) -> None:
+        """Return once the term is over."""
+
+    def leader(self) -> str:
+        """The advertised address of another coordinator that is known to lead, or ""."""
+
+    async def load(self, prefix: str = "") -> dict[str, bytes]:
+        """Every committed value whose key starts with `prefix`."""
+
+    async def commit(self, batch: Batch) -> None:
+        """Write all of the batch durably, or none of it. One commit runs at a time."""
+
+    async def close(self) -> None:
+        """Hand leadership over at once, and free everything."""
