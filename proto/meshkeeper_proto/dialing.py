@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import random
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Any
 
 import grpc
 
+from .credentials import Credentials as Credentials
 from .errors import (
     AccessDeniedError,
     CoordinatorUnavailableError,
@@ -47,6 +47,19 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.enable_retries", 0),
 ]
 _HOST_PORT = re.compile(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")
+_IP_ADDRESS = re.compile(r"[0-9.]+|.*:.*")
+
+# gRPC reports every failure to connect as UNAVAILABLE, and tells them apart only in words.
+_UNTRUSTED = re.compile(
+    r"CERTIFICATE_VERIFY_FAILED|Hostname Verification Check failed|is not in peer certificate"
+)
+_NOT_TLS = re.compile(r"WRONG_VERSION_NUMBER")
+_HUNG_UP = re.compile(
+    r"failed to connect(?!.*(andshake|remote host)).*(Socket closed|reset by peer|Broken pipe)"
+)
+# Under TLS 1.3 a server refuses a client's certificate by hanging up after the handshake. A server
+# that dies at that instant looks the same, but not several times in a row.
+_HANG_UPS_THAT_REFUSE = 3
 
 
 def parse_addresses(text: str, what: str = "the address") -> tuple[str, ...]:
@@ -60,35 +73,35 @@ def parse_addresses(text: str, what: str = "the address") -> tuple[str, ...]:
     return addresses
 
 
-@dataclass(frozen=True)
-class Credentials:
-    token: str = field(default="", repr=False)
-
-    @staticmethod
-    def from_environment(environ: Mapping[str, str] = os.environ) -> Credentials:
-        return Credentials(environ.get("MESHKEEPER_TOKEN", "").strip())
-
-
 class Dialer:
-    """Chooses where to try next, and judges why an attempt failed. It does no I/O itself."""
+    """Chooses where to try next, and judges why an attempt failed. It makes no calls itself."""
 
     def __init__(self, addresses: tuple[str, ...], credentials: Credentials) -> None:
         self.addresses = addresses
         self.target = addresses[0]
         self.last_problem = ""
         self._credentials = credentials
+        self._token = credentials.read_token()
+        self._tls = credentials.read_tls()
         self._failures = 0
         self._turn = 0
+        self._hang_ups: Counter[str] = Counter()
 
     def channel(self) -> grpc.Channel:
+        if tls := self._current_tls():
+            return grpc.secure_channel(self.target, tls, self._tls_options())
         return grpc.insecure_channel(self.target, _CHANNEL_OPTIONS)
 
     def aio_channel(self) -> grpc.aio.Channel:
+        if tls := self._current_tls():
+            return grpc.aio.secure_channel(self.target, tls, self._tls_options())
         return grpc.aio.insecure_channel(self.target, _CHANNEL_OPTIONS)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        token = self._credentials.token
-        return (("authorization", f"Bearer {token}"),) if token else ()
+        # A file that is being replaced may be missing or half written: go on with the last one.
+        with contextlib.suppress(InvalidConfigError):
+            self._token = self._credentials.read_token()
+        return (("authorization", f"Bearer {self._token}"),) if self._token else ()
 
     def refusal(self, error: Any) -> MeshkeeperError | None:
         """The error for a failed call that trying again wouldn't mend, else None."""
@@ -98,11 +111,15 @@ class Dialer:
             return error_of_kind(kind, details)
         if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return AccessDeniedError(f"{self.target} refused the call: {printable(details)}")
-        return None
+        return self._tls_refusal(details) if self._uses_tls() else None
 
     def failed(self, error: Any, lasted: float = 0.0) -> float:
         """Move on after a call that failed `lasted` seconds in. Returns the seconds to pause."""
         self.last_problem = f"{self.target}: {printable(error.details() or error.code().name)}"
+        if _HUNG_UP.search(error.details() or ""):
+            self._hang_ups[self.target] += 1
+        else:
+            del self._hang_ups[self.target]
         self._failures = 1 if lasted > 2 else self._failures + 1
         leader = _trailing(error, LEADER_METADATA)
         if leader and leader != self.target and _HOST_PORT.fullmatch(leader):
@@ -116,10 +133,57 @@ class Dialer:
 
     def unavailable(self, waited: float) -> CoordinatorUnavailableError:
         problem = f"\n  last attempt: {self.last_problem}" if self.last_problem else ""
+        if self._hang_ups and not self._tls:
+            problem += "\n  it hung up at once: if it serves TLS, set MESHKEEPER_TLS_CA"
         return CoordinatorUnavailableError(
             f"no coordinator at {','.join(self.addresses)} answered within {waited:g} s.{problem}\n"
             "Start one with `meshkeeper-server serve`, or set MESHKEEPER_ADDRESS to one that runs."
         )
+
+    def _uses_tls(self) -> bool:
+        return self._tls is not None and not self.target.startswith("unix:")
+
+    def _current_tls(self) -> grpc.ChannelCredentials | None:
+        if not self._uses_tls():
+            return None
+        with contextlib.suppress(InvalidConfigError):
+            self._tls = self._credentials.read_tls()
+        return self._tls
+
+    def _tls_options(self) -> list[tuple[str, Any]]:
+        return [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", self._server_name())]
+
+    def _server_name(self) -> str:
+        """What the certificate must name. A pod's IP address is in none, so a redirect to an
+        IP address keeps the name that led there."""
+        host, origin = _host(self.target), _host(self.addresses[self._turn % len(self.addresses)])
+        keeps_origin = origin and _IP_ADDRESS.fullmatch(host) and not _IP_ADDRESS.fullmatch(origin)
+        return self._credentials.server_name or (origin if keeps_origin else host)
+
+    def _tls_refusal(self, details: str) -> MeshkeeperError | None:
+        if found := _UNTRUSTED.search(details):
+            return AccessDeniedError(
+                f"the certificate of {self.target} is not trusted for the name "
+                f"{self._server_name()}: {printable(details[found.start() :])}\n"
+                "Check MESHKEEPER_TLS_CA and MESHKEEPER_TLS_SERVER_NAME."
+            )
+        if _NOT_TLS.search(details):
+            return AccessDeniedError(
+                f"{self.target} doesn't serve TLS, so it has no certificate to check.\n"
+                "Start it with --tls-cert and --tls-key, or unset the MESHKEEPER_TLS_* variables."
+            )
+        if _HUNG_UP.search(details) and self._hang_ups[self.target] + 1 >= _HANG_UPS_THAT_REFUSE:
+            cause = "doesn't trust this" if self._credentials.cert else "requires a"
+            return AccessDeniedError(
+                f"{self.target} hangs up after each TLS handshake: it {cause} client certificate.\n"
+                "Set MESHKEEPER_TLS_CERT and MESHKEEPER_TLS_KEY to one from its --tls-client-ca."
+            )
+        return None
+
+
+def _host(address: str) -> str:
+    match = None if address.startswith("unix:") else _HOST_PORT.fullmatch(address)
+    return match[1].strip("[]") if match else ""
 
 
 def _trailing(error: Any, key: str) -> str:

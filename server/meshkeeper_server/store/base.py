@@ -33,11 +33,17 @@ class Store(Protocol):
     async def deposed(self) -> None:
         """Return once the term is over."""
 
+    def leading(self) -> bool:
+        """Whether the term still runs. After a freeze, this knows before `deposed` returns."""
+
+    def problem(self) -> str:
+        """What keeps this coordinator from leading or finding the leader, or ""."""
+
     def leader(self) -> str:
         """The advertised address of another coordinator that is known to lead, or ""."""
 
     async def load(self, prefix: str = "") -> dict[str, bytes]:
-        """Every committed value whose key starts with `prefix`."""
+        """Every committed value whose key starts with `prefix`. Needs a term."""
 
     async def commit(self, batch: Batch) -> None:
         """Write all of the batch durably, or none of it. One commit runs at a time."""

@@ -64,6 +64,12 @@ class SqliteStore:
     async def deposed(self) -> None:
         await asyncio.Event().wait()
 
+    def leading(self) -> bool:
+        return not self._closed
+
+    def problem(self) -> str:
+        return ""
+
     def leader(self) -> str:
         return ""
 
@@ -92,8 +98,11 @@ class SqliteStore:
             raise StoreError(f"{self._name} can't be opened: its directory doesn't exist")
         if path.exists() and not path.is_file():
             raise StoreError(f"{self._name} is not a regular file")
-        if path.exists() and not os.access(path, os.W_OK):
+        if path.exists() and not os.access(path, os.W_OK, effective_ids=True):
             raise StoreError(f"{self._name} is read-only")
+        # SQLite takes a file of one byte for an empty one, and would overwrite it.
+        if path.exists() and path.stat().st_size == 1:
+            raise StoreError(f"{self._name} {_CAUSES['file is not a database']}")
 
     def _prepare(self) -> None:
         db = self._db

@@ -1,0 +1,94 @@
+"""A store in etcd, which any number of coordinators share. One leads and the others stand by."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from ..base import Batch, LeadershipLostError, StoreError
+from .client import Cluster, EtcdAccess
+from .election import Election
+from .layout import Layout
+from .writer import Writer
+
+__all__ = ["EtcdAccess", "EtcdStore"]
+
+_T = TypeVar("_T")
+
+
+class EtcdStore:
+    def __init__(self, addresses: tuple[str, ...], prefix: str, access: EtcdAccess) -> None:
+        self._cluster = Cluster(addresses, access)
+        self._layout = Layout(prefix)
+        self._election = Election(self._cluster, self._layout)
+        self._writer: Writer | None = None
+        # One thread keeps the order of calls, even when a caller is cancelled.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="etcd")
+        self._closed = False
+
+    async def campaign(self, advertise: str) -> None:
+        if self._writer:
+            self._writer.lease.end("it stepped down")
+        while True:
+            if writer := await self._run(lambda: self._stand(advertise)):
+                self._writer = writer
+                return
+
+    async def deposed(self) -> None:
+        writer = self._writer
+        while writer and writer.lease.held():
+            await asyncio.sleep(0.05)
+
+    def leading(self) -> bool:
+        return self._writer is not None and self._writer.lease.held()
+
+    def leader(self) -> str:
+        return self._election.rival()
+
+    def problem(self) -> str:
+        return self._election.problem
+
+    async def load(self, prefix: str = "") -> dict[str, bytes]:
+        writer = self._current_writer()
+        return await self._run(lambda: writer.load(prefix))
+
+    async def commit(self, batch: Batch) -> None:
+        writer = self._current_writer()
+        await self._run(lambda: writer.commit(batch))
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await asyncio.to_thread(self._close)
+
+    def _stand(self, advertise: str) -> Writer | None:
+        lease = self._election.stand(advertise)
+        if lease is None:
+            return None
+        writer = Writer(self._cluster, self._layout, lease)
+        try:
+            writer.take_over()
+        except LeadershipLostError:
+            return None
+        return writer
+
+    def _current_writer(self) -> Writer:
+        if self._writer is None:
+            raise LeadershipLostError("this coordinator doesn't lead")
+        return self._writer
+
+    async def _run(self, work: Callable[[], _T]) -> _T:
+        if self._closed:
+            raise LeadershipLostError("the store is closed")
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _close(self) -> None:
+        # If no member answers, the lease runs out by itself.
+        for _ in self._cluster.members:
+            with contextlib.suppress(StoreError):
+                self._election.resign()
+        self._cluster.close()
+        self._thread.shutdown()
