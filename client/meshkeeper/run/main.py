@@ -1,0 +1,57 @@
+"""The `meshkeeper run` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.text import printable
+
+from .program import run_program
+from .switch import audit, share
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("name a script, or a module with -m")
+    try:
+        if not options.module:
+            os.stat(command[0])
+    except OSError as error:
+        parser.error(f"can't open '{printable(command[0])}': {error.strerror}")
+    try:
+        (share if options.share else audit)(report=options.report, rules=options.rules)
+    except MeshkeeperError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return 2
+    return run_program(command, module=options.module)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="meshkeeper run",
+        usage="%(prog)s [--share] [--report FILE] [--rules FILE] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a training script unchanged, and list the process groups that it creates "
+        "more than once. Start it as: torchrun ... -m meshkeeper run SCRIPT",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--share",
+        action="store_true",
+        help="build each group once, through the coordinator, for the job MESHKEEPER_JOB",
+    )
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        help="write the findings as JSON: rank 0 does, or every rank if FILE contains {rank}",
+    )
+    parser.add_argument("--rules", metavar="FILE", help="your own rules for groups to keep apart")
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, not a script")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser

@@ -1,0 +1,137 @@
+"""What is done with an intercepted request: it is counted, and under `--share` also answered."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from meshkeeper_proto.identity import Identity
+
+from ..sites import call_site
+from ..torch_adapter.interception import Request, World
+from .report import Report
+from .rules import Rule
+
+if TYPE_CHECKING:
+    from ..client import MeshClient
+
+
+class Auditor:
+    """Leaves every request to torch."""
+
+    def __init__(self, rules: Sequence[Rule], report: Report) -> None:
+        self._rules = rules
+        self._report = report
+        self._default: Identity | None = None
+        # By group name: a reference would keep a destroyed group's threads and sockets alive.
+        self._live: dict[str, Identity] = {}
+
+    @property
+    def answers(self) -> bool:
+        return False
+
+    def begin(self, world: World) -> None:
+        self._default = world.identity
+        self._report.set_rank(world.rank)
+
+    def end(self) -> None:
+        self._live.clear()
+
+    def create(self, request: Request, stock: Callable[[], ProcessGroup]) -> ProcessGroup:
+        rule = next((rule for rule in self._rules if rule.matches(request.group_desc)), None)
+        identity = self._with_lane(request.identity, rule)
+        group, built = self._obtain(replace(request, identity=identity), stock)
+        self._live[group.group_name] = identity
+        self._report.add(
+            identity,
+            call_site(),
+            request.group_desc,
+            rule=rule.name if rule else None,
+            default=identity == self._default,
+            built=built,
+        )
+        return group
+
+    def created_by_torch(self, reason: str) -> None:
+        self._report.add_left_to_torch(call_site(), reason)
+
+    def release(self, group: ProcessGroup) -> bool:
+        self._live.pop(group.group_name, None)
+        return False
+
+    def _obtain(
+        self, request: Request, stock: Callable[[], ProcessGroup]
+    ) -> tuple[ProcessGroup, bool]:
+        """The group, and whether it was built for this request."""
+        return stock(), True
+
+    def _with_lane(self, identity: Identity, rule: Rule | None) -> Identity:
+        if rule is None or rule.lane == "none":
+            return identity
+        # All members create and destroy the same groups, so they find the same free lane.
+        taken = set(self._live.values()) if rule.lane == "own" else set()
+        lanes = (f"{rule.name}#{n}" if n > 1 else rule.name for n in itertools.count(1))
+        return next(new for lane in lanes if (new := replace(identity, lane=lane)) not in taken)
+
+
+class Sharer(Auditor):
+    """Gets groups from the coordinator. It is in the job for as long as the default group lives."""
+
+    def __init__(self, job: str, rules: Sequence[Rule], report: Report) -> None:
+        super().__init__(rules, report)
+        self._job = job
+        self._client: MeshClient | None = None
+        self._holds: dict[ProcessGroup, int] = {}
+
+    @property
+    def answers(self) -> bool:
+        return self._client is not None
+
+    def begin(self, world: World) -> None:
+        # Not at the top: this module is loaded by `import torch`, which the client may be in.
+        from ..client import MeshClient
+
+        super().begin(world)
+        # Joining can't wait for the first request: a rank may be a member of no group at all.
+        if not world.simulated:
+            self._client = MeshClient(job=self._job, timeout=world.timeout)
+
+    def end(self) -> None:
+        super().end()
+        self._holds.clear()
+        client, self._client = self._client, None
+        if client:
+            client.close()
+
+    def release(self, group: ProcessGroup) -> bool:
+        if not self._client or group not in self._holds:
+            return super().release(group)
+        self._holds[group] -= 1
+        if not self._holds[group]:
+            del self._holds[group]
+            super().release(group)
+        self._client.release(group)
+        return True
+
+    def _obtain(
+        self, request: Request, stock: Callable[[], ProcessGroup]
+    ) -> tuple[ProcessGroup, bool]:
+        if not self._client:
+            return super()._obtain(request, stock)
+        group = self._client.new_group(
+            request.identity.ranks.sequence(),
+            request.backend,
+            request.timeout,
+            request.options,
+            request.identity.lane or None,
+            sort_ranks=False,
+            group_desc=request.group_desc,
+        )
+        built = group not in self._holds and group is not dist.group.WORLD
+        self._holds[group] = self._holds.get(group, 0) + 1
+        return group, built

@@ -1,0 +1,251 @@
+"""Puts a watcher between a program and torch's functions that create and destroy groups."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
+
+from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.ranks import Ranks
+
+from . import backends
+
+
+@dataclass(frozen=True)
+class World:
+    """The default group."""
+
+    rank: int
+    identity: Identity
+    timeout: timedelta | None
+    simulated: bool
+    """The other ranks are not processes, so nobody could join a job with us."""
+
+
+@dataclass(frozen=True)
+class Request:
+    identity: Identity
+    backend: str | None
+    timeout: timedelta | None
+    options: object | None
+    group_desc: str | None
+
+
+class Watcher(Protocol):
+    @property
+    def answers(self) -> bool:
+        """Whether `create` replaces torch, which non-members must then not call either."""
+
+    def begin(self, world: World) -> None: ...
+
+    def end(self) -> None: ...
+
+    def create(self, request: Request, stock: Callable[[], ProcessGroup]) -> ProcessGroup:
+        """Called on members only."""
+
+    def created_by_torch(self, reason: str) -> None: ...
+
+    def release(self, group: ProcessGroup) -> bool:
+        """Return False to have torch destroy the group."""
+
+
+class _LeaveToTorch(Exception):
+    """Members and non-members must both raise it, or torch's name counter would drift apart."""
+
+
+def install(watcher: Watcher) -> None:
+    interceptor = _Interceptor(watcher)
+    _rebind(
+        [
+            # However `new_group` was imported, it finds this one through its module's globals.
+            (c10d._new_group_with_tag, interceptor.new_group),
+            (c10d.split_group, interceptor.split_group),
+            (c10d.init_process_group, interceptor.init),
+            (c10d.destroy_process_group, interceptor.destroy),
+        ]
+    )
+    interceptor.follow_default_group()
+
+
+def _rebind(handlers: list[tuple[Callable[..., Any], Callable[[_Call], Any]]]) -> None:
+    """Replace each function in every module that has imported it, under whatever name."""
+    wrappers = {id(stock): _wrap(stock, handler) for stock, handler in handlers}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # Doesn't wake a lazy module.
+            for name, value in list(names.items()):
+                if id(value) in wrappers:
+                    names[name] = wrappers[id(value)]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of a function of torch."""
+
+    function: Callable[..., Any]
+    bound: inspect.BoundArguments
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.bound.arguments.get(name, default)
+
+    def stock(self) -> Any:
+        return self.function(*self.bound.args, **self.bound.kwargs)
+
+
+def _wrap(stock: Callable[..., Any], handler: Callable[[_Call], Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        from_client = sys._getframe(1).f_globals.get("__package__") == __package__
+        try:
+            bound = None if from_client else signature.bind(*args, **kwargs)
+        except TypeError:
+            bound = None
+        return stock(*args, **kwargs) if bound is None else handler(_Call(stock, bound))
+
+    return wrapper
+
+
+class _Interceptor:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._default: weakref.ref[ProcessGroup] | None = None
+        self._default_released = False
+
+    def follow_default_group(self) -> None:
+        """Tell the watcher of a change, also of one that was made by a client or by an abort."""
+        current = dist.group.WORLD
+        if self._default and (current is None or self._default() is not current):
+            self._default, self._default_released = None, False
+            self._watcher.end()
+        if current is not None and not self._default:
+            self._watcher.begin(_describe_world(current))
+            self._default = weakref.ref(current)
+
+    def init(self, call: _Call) -> None:
+        # A shared duplicate of the world is the default group itself, so destroying it was taken
+        # for a release. It now turns out that the caller meant the world.
+        if self._default_released and dist.is_initialized():
+            dist.destroy_process_group()
+        self.follow_default_group()
+        call.stock()
+        self.follow_default_group()
+
+    def destroy(self, call: _Call) -> None:
+        group = call.get("group")
+        if isinstance(group, ProcessGroup) and dist.is_initialized():
+            self.follow_default_group()
+            if self._watcher.release(group):
+                self._default_released |= group is dist.group.WORLD
+                return
+        call.stock()
+        self.follow_default_group()
+
+    def new_group(self, call: _Call) -> Any:
+        if isinstance(call.get("ranks"), Iterator):  # It can be read only once.
+            call.bound.arguments["ranks"] = list(call.get("ranks"))
+        # Before 2.14, torch answers None here. It does nothing else, so it can always be asked.
+        if call.get("use_local_synchronization") and not _is_member(call.get("ranks")):
+            return call.stock()
+        return self._create(call, _read_new_group, dist.GroupMember.NON_GROUP_MEMBER)
+
+    def split_group(self, call: _Call) -> Any:
+        outsider = dist.GroupMember.NON_GROUP_MEMBER if _splits_as_new_group() else None
+        return self._create(call, _read_split_group, outsider)
+
+    def _create(self, call: _Call, read: Callable[[_Call], Request], outsider: object) -> Any:
+        if not dist.is_initialized():
+            return call.stock()
+        self.follow_default_group()
+        try:
+            request = read(call)
+        except (_LeaveToTorch, MeshkeeperError, ValueError, TypeError) as error:
+            request, reason = None, str(error)
+        if request is None:  # If the arguments are simply wrong, torch raises its usual error.
+            group = call.stock()
+            if isinstance(group, ProcessGroup):
+                self._watcher.created_by_torch(reason)
+            return group
+        if dist.get_rank() in request.identity.ranks.sequence():
+            return self._watcher.create(request, call.stock)
+        return outsider if self._watcher.answers else call.stock()
+
+
+def _is_member(ranks: Any) -> bool:
+    return ranks is None or dist.get_rank() in ranks
+
+
+def _splits_as_new_group() -> bool:
+    """From 2.14 on, `split_group` keeps the ranks' order, and answers non-members likewise."""
+    return bool(torch.__version__ >= "2.14.0a0.dev0")
+
+
+def _read_new_group(call: _Call) -> Request:
+    if call.get("pg_tag"):
+        raise _LeaveToTorch("torch looks it up by a tag of its own")
+    if call.get("device_id") not in (None, c10d._get_default_group().bound_device_id):
+        raise _LeaveToTorch("it is bound to a device and the default group is not")
+    ranks = call.get("ranks")
+    if ranks is None:
+        ranks = range(dist.get_world_size())
+    elif call.get("sort_ranks", True):
+        ranks = sorted(ranks)
+    return _request(call, Ranks.of(ranks), call.get("backend"), call.get("backend_options"))
+
+
+def _read_split_group(call: _Call) -> Request:
+    parent = call.get("parent_pg") or dist.group.WORLD
+    if parent not in c10d._world.pg_group_ranks or not call.get("split_ranks"):
+        raise _LeaveToTorch("it has no registered parent, or no ranks")
+    members = dist.get_process_group_ranks(parent)
+    parts = [Ranks.of(part) for part in call.get("split_ranks")]
+    if any(part.highest >= len(members) for part in parts):
+        raise _LeaveToTorch("a rank is outside its parent")
+    places = next((part for part in parts if parent.rank() in part.sequence()), parts[0]).sequence()
+    ranks = Ranks.of(members[at] for at in (places if _splits_as_new_group() else sorted(places)))
+    backend = call.get("backend") or dist.get_backend(parent)
+    return _request(call, ranks, backend, call.get("pg_options") or _options_of(parent))
+
+
+def _request(call: _Call, ranks: Ranks, backend: str | None, options: object | None) -> Request:
+    if ranks.highest >= dist.get_world_size():
+        raise _LeaveToTorch("a rank is outside the world")
+    timeout = call.get("timeout")
+    if timeout is not None:
+        c10d._check_valid_timeout(timeout)
+    backend = backend or None
+    identity = backends.identify(ranks, backend, options, "", backends.default_device())
+    if identity.backend == dist.Backend.MPI:
+        raise _LeaveToTorch("MPI builds a group on all ranks at once")
+    return Request(identity, backend, timeout, options, call.get("group_desc"))
+
+
+def _options_of(group: ProcessGroup) -> Any:
+    """Those of the accelerator's backend, if there is one."""
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+    return getattr(group._get_backend(devices[0]), "options", None) if devices else None
+
+
+def _describe_world(default: ProcessGroup) -> World:
+    options = _options_of(default)
+    ranks = Ranks.of(range(default.size()))
+    return World(
+        rank=default.rank(),
+        identity=backends.identify(ranks, None, options, "", backends.default_device()),
+        timeout=getattr(options, "_timeout", None),
+        simulated=dist.get_backend() in ("fake", "threaded"),
+    )
