@@ -1,0 +1,34 @@
+"""The operator's calls on a sidecar's socket: `meshkeeper describe` works inside a pod."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+import grpc
+
+from meshkeeper_proto.dialing import Dialer
+from meshkeeper_proto.errors import AccessDeniedError
+
+from .upstream import Context, Ending, judge
+
+READS = ("ListJobs", "ListMeshes", "ListGroups", "ListWorkers", "GetMesh", "DescribeJob")
+
+
+async def forward(dialer: Dialer, method: str, request: bytes, context: Context) -> None:
+    """Pass one call on. A single answer is a stream of one, so the same code serves both."""
+    async with dialer.aio_channel() as channel:
+        call: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(method)
+        try:
+            async for answer in call(request, metadata=dialer.metadata()):
+                await context.write(answer)
+        except grpc.aio.AioRpcError as error:
+            await judge(dialer, error)[0].abort(context)
+
+
+async def refuse(requests: AsyncIterator[bytes], context: Context) -> None:
+    """Training code doesn't get to change things with the sidecar's token."""
+    error = AccessDeniedError(
+        "a sidecar carries only workers, `get` and `describe`. "
+        "Use the coordinator's own address for anything else."
+    )
+    await Ending(grpc.StatusCode.PERMISSION_DENIED, error).abort(context)

@@ -1,0 +1,263 @@
+"""Merges the local workers' streams into one upstream stream, and routes the answers back.
+
+The relay keeps no protocol state. When the upstream stream breaks it ends the local ones, and each
+worker reconnects and sends its whole state again, as it would after a failover.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from meshkeeper_proto.dialing import Dialer
+from meshkeeper_proto.errors import InvalidConfigError
+from meshkeeper_proto.limits import MAX_MESSAGE_BYTES
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
+
+from .upstream import Context, Ending, judge
+
+log = logging.getLogger(__name__)
+
+BATCH_BYTES = 1 << 20
+# A worker that gave up on a stalled sidecar is back within this time, and must not be called dead.
+RETURN_SECONDS = 0.2
+ACCEPT_SECONDS = 0.5
+FLUSH_SECONDS = 2.0
+
+Message = TypeVar("Message", pb.WorkerMessage, pb.CoordinatorMessage)
+
+
+class _Queue(Generic[Message]):
+    """Messages in order, for one reader that takes them in batches."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._messages: deque[tuple[Message, int]] = deque()
+        self._closed = False
+        self._filled = asyncio.Event()
+        self._drained = asyncio.Event()
+
+    def put(self, message: Message) -> None:
+        size = message.ByteSize()
+        self._messages.append((message, size))
+        self.size += size
+        self._filled.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._filled.set()
+
+    async def room(self) -> None:
+        while self.size > BATCH_BYTES:
+            self._drained.clear()
+            await self._drained.wait()
+
+    async def take(self) -> list[Message]:
+        """All that has gathered, up to one batch. Empty once the queue is closed and drained."""
+        while not self._messages and not self._closed:
+            self._filled.clear()
+            await self._filled.wait()
+        batch: list[Message] = []
+        taken = 0
+        while self._messages and (not batch or taken + self._messages[0][1] <= BATCH_BYTES):
+            message, size = self._messages.popleft()
+            batch.append(message)
+            taken += size
+        self.size -= taken
+        self._drained.set()
+        return batch
+
+
+_Inbox = _Queue[pb.CoordinatorMessage]
+
+
+class _Route(NamedTuple):
+    inbox: _Inbox
+    epoch: int
+    """Of the Hello that set it, so that one delayed on an older stream doesn't move it back."""
+
+
+class _Link:
+    """One upstream stream, and the local streams that live and end with it."""
+
+    def __init__(self) -> None:
+        self.outbox: _Queue[pb.WorkerMessage] = _Queue()
+        self.routes: dict[int, _Route] = {}
+        self.wanted = asyncio.Event()
+        self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self._vanished: dict[_Inbox, asyncio.TimerHandle] = {}
+
+    def end(self, ending: Ending) -> None:
+        if not self.ended.done():
+            self.ended.set_result(ending)
+
+    async def wait(self, task: asyncio.Future[Any]) -> None:
+        """Until `task` is done or the link has ended."""
+        await asyncio.wait([task, self.ended], return_when=asyncio.FIRST_COMPLETED)
+
+    def send(self, messages: Iterable[pb.WorkerMessage], inbox: _Inbox) -> None:
+        for message in messages:
+            if message.HasField("hello"):
+                route = _Route(inbox, message.hello.epoch)
+                if route.epoch >= self.routes.get(message.worker, route).epoch:
+                    self.routes[message.worker] = route
+            elif message.HasField("goodbye"):
+                self.routes.pop(message.worker, None)
+            self.outbox.put(message)
+
+    def deliver(self, messages: Iterable[pb.CoordinatorMessage]) -> None:
+        for message in messages:
+            if (route := self.routes.get(message.worker)) is None:
+                continue
+            if route.inbox.size > MAX_MESSAGE_BYTES:
+                # Were only its stream ended, the coordinator would think it connected for ever.
+                self.end(Ending.unavailable("a worker stopped reading, so the sidecar reconnects"))
+                return
+            route.inbox.put(message)
+
+    def detach(self, inbox: _Inbox) -> None:
+        """A local stream is over. Unless the sidecar ended it, its remaining workers have died."""
+        if not self.ended.done():
+            loop = asyncio.get_running_loop()
+            self._vanished[inbox] = loop.call_later(RETURN_SECONDS, self._report_dead, inbox)
+
+    def finish(self) -> None:
+        """Close the outbox, after the deaths that are still to be reported."""
+        for inbox in list(self._vanished):
+            self._report_dead(inbox)
+        self.outbox.close()
+
+    def _report_dead(self, inbox: _Inbox) -> None:
+        self._vanished.pop(inbox).cancel()
+        dead = [worker for worker, route in self.routes.items() if route.inbox is inbox]
+        goodbye = pb.Goodbye(died=True)
+        self.send([pb.WorkerMessage(worker=worker, goodbye=goodbye) for worker in dead], inbox)
+
+
+class Relay:
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._link = _Link()
+        self._stopping = False
+
+    @property
+    def workers(self) -> int:
+        return len(self._link.routes)
+
+    async def work(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        """Serve one local `Work` stream."""
+        link = self._link
+        link.wanted.set()
+        inbox: _Inbox = _Queue()
+        reading = asyncio.create_task(_read_local(requests, link, inbox))
+        writing = asyncio.create_task(_write_local(context, inbox))
+        try:
+            await link.wait(reading)
+            ending = link.ended.result() if link.ended.done() else reading.result()
+            reading.cancel()
+            inbox.close()
+            # An answer that came before the end, such as a dismissal, is still worth having.
+            await asyncio.wait([writing], timeout=FLUSH_SECONDS)
+        finally:
+            reading.cancel()
+            writing.cancel()
+            link.detach(inbox)
+        if ending is not None:
+            await ending.abort(context)
+
+    async def run(self) -> None:
+        """Keep a stream to the leader open, even while no worker needs it, until `stop`."""
+        reported = 0.0
+        while not self._stopping:
+            link, began = self._link, time.monotonic()
+            pause = await self._carry(link)
+            if self._stopping:
+                return
+            self._link = _Link()
+            ending, now = link.ended.result(), time.monotonic()
+            # An outage is a quick run of failures: one line now and then says enough.
+            if now - began > 2 or now - reported > 30:
+                log.warning("%s", ending.error)
+                reported = now
+            if ending.is_refusal:
+                await self._link.wanted.wait()
+            await asyncio.sleep(pause)
+
+    def stop(self) -> None:
+        """End the local streams. `run` returns once what they sent has gone upstream."""
+        self._stopping = True
+        self._link.end(Ending.unavailable("the sidecar is stopping"))
+        self._link.finish()
+        self._link.wanted.set()
+
+    async def _carry(self, link: _Link) -> float:
+        """Run `link` to its end. Returns the seconds to pause before the next one."""
+        began = time.monotonic()
+        async with self._dialer.aio_channel() as channel:
+            stub: Any = CoordinatorStub(channel)  # Its annotations know no call.write().
+            call: _Call = stub.Work(metadata=self._dialer.metadata())
+            writing = asyncio.create_task(_write_upstream(call, link))
+            reading = asyncio.create_task(_read_upstream(call, link))
+            await link.wait(reading)
+            if self._stopping:
+                await asyncio.wait([reading], timeout=FLUSH_SECONDS)
+            writing.cancel()
+            reading.cancel()
+            if link.ended.done():
+                return 0.0
+            ending, pause = judge(self._dialer, reading.result(), time.monotonic() - began)
+            link.end(ending)
+            return pause
+
+
+_Call = grpc.aio.StreamStreamCall[pb.WorkerBatch, pb.CoordinatorBatch]
+
+
+async def _read_local(requests: AsyncIterator[bytes], link: _Link, inbox: _Inbox) -> Ending | None:
+    async for data in requests:
+        try:
+            link.send(pb.WorkerBatch.FromString(data).messages, inbox)
+        except DecodeError:
+            error = InvalidConfigError("the sidecar got a message that is no WorkerBatch")
+            return Ending(grpc.StatusCode.INVALID_ARGUMENT, error)
+        await link.outbox.room()
+    return None
+
+
+async def _write_local(context: Context, inbox: _Inbox) -> None:
+    # A write fails when the worker is gone, which the reading side sees too.
+    with contextlib.suppress(grpc.aio.BaseError, grpc.aio.InternalError):
+        while messages := await inbox.take():
+            await context.write(pb.CoordinatorBatch(messages=messages).SerializeToString())
+
+
+async def _write_upstream(call: _Call, link: _Link) -> None:
+    # A write that races with a refusal or a redirect makes grpc.aio report "Internal error"
+    # instead, so first let the coordinator answer: with those, or with its headers.
+    await asyncio.wait([asyncio.create_task(call.initial_metadata())], timeout=ACCEPT_SECONDS)
+    # A write fails when the call has, and the reading side gets its status.
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        while messages := await link.outbox.take():
+            await call.write(pb.WorkerBatch(messages=messages))
+        await call.done_writing()
+
+
+async def _read_upstream(call: _Call, link: _Link) -> grpc.aio.AioRpcError:
+    try:
+        async for batch in call:
+            link.deliver(batch.messages)
+    except grpc.aio.AioRpcError as error:
+        return error
+    nothing = grpc.aio.Metadata()
+    return grpc.aio.AioRpcError(
+        grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it ended the stream"
+    )

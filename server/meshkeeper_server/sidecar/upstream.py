@@ -1,0 +1,43 @@
+"""What a local caller is told when the sidecar's own call to the coordinator fails."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+
+from meshkeeper_proto.dialing import ERROR_METADATA, Dialer
+from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The status that ends a local call. It never names the leader: callers stay on the socket."""
+
+    code: grpc.StatusCode
+    error: MeshkeeperError
+
+    @staticmethod
+    def unavailable(reason: str) -> Ending:
+        return Ending(grpc.StatusCode.UNAVAILABLE, CoordinatorUnavailableError(reason))
+
+    @property
+    def is_refusal(self) -> bool:
+        return not isinstance(self.error, CoordinatorUnavailableError)
+
+    async def abort(self, context: Context) -> NoReturn:
+        kind = ((ERROR_METADATA, type(self.error).__name__),)
+        await context.abort(self.code, str(self.error), kind)
+
+
+def judge(dialer: Dialer, error: grpc.aio.AioRpcError, lasted: float = 0.0) -> tuple[Ending, float]:
+    """What to pass on for a failed call, and the seconds to pause before the next one."""
+    refusal = dialer.refusal(error)
+    # Also after a refusal: the address of a former leader may be someone else's by now.
+    pause = dialer.failed(error, lasted)
+    if refusal:
+        return Ending(error.code(), refusal), 0.0
+    return Ending.unavailable(f"the sidecar has no coordinator: {dialer.last_problem}"), pause
