@@ -1,0 +1,100 @@
+# No image is published. Build deploy/Dockerfile, push it, and name it here.
+image:
+  repository: meshkeeper
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Meshes to apply whenever a coordinator becomes the leader, each written as in a mesh file:
+#   - name: job-42
+#     dims: [{name: dp, size: -1}, {name: tp, size: 2}]
+meshes: []
+
+# Forget a job after it has been idle for this long, such as 30d. Empty: the server's default.
+retention: ""
+
+# With no endpoints, one coordinator keeps its state in SQLite on the volume below.
+etcd:
+  # Each HOST:PORT.
+  endpoints: []
+  # Keeps installations that share an etcd apart. Empty: the server's default.
+  prefix: ""
+  # Coordinators: one leader, and standbys.
+  replicas: 3
+  # A Secret with ca.crt. It turns on TLS towards etcd.
+  tlsSecret: ""
+  # Also present that Secret's tls.crt and tls.key.
+  clientCertificate: false
+  user: ""
+  # A Secret with the user's `password`.
+  passwordSecret: ""
+
+# The volume for SQLite. It outlives `helm uninstall`.
+persistence:
+  size: 1Gi
+  # Empty: the cluster's default class.
+  storageClass: ""
+  existingClaim: ""
+
+auth:
+  # Require a token. The chart generates an operator's, and keeps it across upgrades.
+  enabled: true
+  # Jobs that each get a token of their own, which opens no other job.
+  jobs: []
+  # Use your own Secret instead, with a token file under the key `tokens`.
+  existingSecret: ""
+
+tls:
+  # A Secret with tls.crt and tls.key. It turns on TLS.
+  secret: ""
+  # Admit only clients with a certificate signed by that Secret's ca.crt.
+  requireClientCertificate: false
+
+networkPolicy:
+  enabled: false
+  # Who may reach the API and the metrics, each as the `from` of an ingress rule.
+  # An empty list admits nobody.
+  clients:
+    - podSelector: {}
+  scrapers:
+    - namespaceSelector: {}
+
+# These two need the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with the dashboard, labelled so that Grafana's dashboard sidecar loads it.
+dashboard:
+  enabled: true
+  labels:
+    grafana_dashboard: "1"
+
+# Set this where a pod's first address is IPv6.
+ipv6: false
+
+resources:
+  requests:
+    cpu: 250m
+    memory: 256Mi
+  limits:
+    memory: 2Gi
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}

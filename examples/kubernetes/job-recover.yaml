@@ -1,0 +1,92 @@
+# Two pods of two ranks, each pod with a torchrun of its own. When one fails, Kubernetes replaces
+# only that pod; the ranks of the other call recover() and stay in their processes.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: job-43-checkpoints
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 1Gi
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: job-43
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  # Each pod may be replaced five times. After that the others would wait in vain, so all fail.
+  backoffLimitPerIndex: 5
+  maxFailedIndexes: 0
+  template:
+    spec:
+      restartPolicy: Never
+      securityContext:
+        runAsNonRoot: true
+        # The sidecar's socket is open to this group, which every container of the pod is in.
+        fsGroup: 65532
+      initContainers:
+        # A native sidecar: it starts before the trainer, and doesn't keep the Job from completing.
+        - name: meshkeeper
+          image: meshkeeper:0.1.0
+          restartPolicy: Always
+          command: [meshkeeper-server, sidecar]
+          args:
+            - --listen=unix:/run/meshkeeper/sidecar.sock
+            - --upstream=meshkeeper:7470
+            - --metrics=0.0.0.0:7471
+          env:
+            - name: MESHKEEPER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: meshkeeper-tokens, key: job.job-43}
+          startupProbe:
+            httpGet: {path: /readyz, port: 7471}
+            periodSeconds: 1
+            failureThreshold: 60
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+            limits: {memory: 256Mi}
+          volumeMounts:
+            - {name: meshkeeper, mountPath: /run/meshkeeper}
+      containers:
+        - name: trainer
+          image: meshkeeper-example:0.1.0
+          command: [torchrun]
+          args:
+            - --standalone
+            - --nproc-per-node=2
+            - /app/examples/recover.py
+            - --checkpoint=/checkpoints
+          env:
+            - name: MESHKEEPER_JOB
+              value: job-43
+            - name: MESHKEEPER_NODES
+              value: "2"
+            - name: MESHKEEPER_NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: MESHKEEPER_ADDRESS
+              value: unix:/run/meshkeeper/sidecar.sock
+            # Keeps the pods of an earlier Job of this name out of this one.
+            - name: MESHKEEPER_RUN_ID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
+            # Where the others find rank 0.
+            - name: MESHKEEPER_HOST
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+          volumeMounts:
+            - {name: meshkeeper, mountPath: /run/meshkeeper}
+            - {name: checkpoints, mountPath: /checkpoints}
+      volumes:
+        - name: meshkeeper
+          emptyDir: {}
+        - name: checkpoints
+          persistentVolumeClaim:
+            claimName: job-43-checkpoints

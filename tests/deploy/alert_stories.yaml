@@ -1,0 +1,93 @@
+# For `promtool test rules`.
+rule_files: [../../deploy/helm/meshkeeper/files/alerts.yaml]
+evaluation_interval: 30s
+
+tests:
+  - name: a failover is no alert
+    interval: 30s
+    input_series:
+      - {series: 'meshkeeper_leader{job="m", instance="a"}', values: 1x10 stale}
+      - {series: 'meshkeeper_leader{job="m", instance="b"}', values: 0x11 1x20}
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[15m])', eval_time: 15m, exp_samples: []}
+
+  - name: of three installations, one has only standbys and one is gone
+    interval: 1m
+    input_series:
+      - {series: 'meshkeeper_leader{job="m", namespace="well"}', values: 1x10}
+      - {series: 'meshkeeper_leader{job="m", namespace="standing-by"}', values: 1x2 0x8}
+      - {series: 'meshkeeper_leader{job="m", namespace="gone"}', values: 1x2 stale}
+    alert_rule_test:
+      - alertname: MeshkeeperNoLeader
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: m, namespace: standing-by}
+            exp_annotations: &no-leader
+              summary: No Meshkeeper coordinator is leading.
+              description: >-
+                Running jobs go on, but none can start or recover.
+                Check the coordinators' logs and their store.
+          - exp_labels: {severity: critical, job: m, namespace: gone}
+            exp_annotations: *no-leader
+
+  - name: the only installation stays gone
+    interval: 1m
+    input_series:
+      - {series: 'meshkeeper_leader{job="m"}', values: 1x2 stale}
+    alert_rule_test:
+      - alertname: MeshkeeperNoLeader
+        eval_time: 2h
+        exp_alerts:
+          - {exp_labels: {severity: critical}, exp_annotations: *no-leader}
+
+  - name: a slow peer is no alert, and a wait that goes on is
+    interval: 1m
+    input_series:
+      - {series: 'meshkeeper_oldest_wait_seconds{training_job="slow"}', values: 0 0 30 90 0}
+      - {series: 'meshkeeper_oldest_wait_seconds{training_job="stuck"}', values: 0+60x4}
+    alert_rule_test:
+      - alertname: MeshkeeperRequestStuck
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: stuck}
+            exp_annotations:
+              summary: A request of stuck has waited for over two minutes.
+              description: Run `meshkeeper describe stuck` to see for whom.
+
+  - name: a start and a restart are no leak, and steady growth is
+    interval: 1m
+    input_series:
+      - series: 'meshkeeper_groups_live{training_job="steady", backend="gloo"}'
+        values: 0x12 50x15 0 50x30
+      - series: 'meshkeeper_groups_live{training_job="leaky", backend="gloo"}'
+        values: 5+1x60
+    alert_rule_test:
+      - {alertname: MeshkeeperGroupsKeepGrowing, eval_time: 35m, exp_alerts: []}
+      - alertname: MeshkeeperGroupsKeepGrowing
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: leaky}
+            exp_annotations:
+              summary: The live groups of leaky have grown for half an hour.
+              description: >-
+                It probably makes groups in a loop and never releases them.
+                `meshkeeper get groups leaky` lists them.
+
+  - name: restarts add up across a failover, and old ones don't count
+    interval: 1m
+    input_series:
+      - series: 'meshkeeper_generations_total{training_job="looping", instance="a"}'
+        values: 0x4 1x4 2x4 stale
+      - series: 'meshkeeper_generations_total{training_job="looping", instance="b"}'
+        values: _x15 0x4 1x4 2x40
+      - series: 'meshkeeper_generations_total{training_job="calm", instance="a"}'
+        values: 9x10 10x50
+    alert_rule_test:
+      - alertname: MeshkeeperRestartLoop
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: looping}
+            exp_annotations:
+              summary: looping has started four times or more in half an hour.
+              description: Run `meshkeeper describe looping` to see who was lost.
+      - {alertname: MeshkeeperRestartLoop, eval_time: 45m, exp_alerts: []}

@@ -1,0 +1,72 @@
+"""The chart's modes, and the programs that read the files under deploy/."""
+
+import json
+import subprocess
+
+import yaml
+
+from tests.support.programs import ROOT, require
+
+CHART = ROOT / "deploy/helm/meshkeeper"
+EXAMPLES = ROOT / "examples/kubernetes"
+EXAMPLE_VALUES = yaml.safe_load((EXAMPLES / "values.yaml").read_text())
+
+ETCD = {"endpoints": ["etcd-0:2379", "etcd-1:2379"]}
+MODES = {
+    "sqlite": {},
+    "etcd": {"etcd": ETCD},
+    "bare": {
+        "auth": {"enabled": False},
+        "dashboard": {"enabled": False},
+        "persistence": {"existingClaim": "mine"},
+        "networkPolicy": {"enabled": True, "clients": [], "scrapers": []},
+    },
+    "everything": {
+        **EXAMPLE_VALUES,
+        "image": {"repository": "example.org/meshkeeper", "tag": "1", "pullSecrets": ["pull"]},
+        "retention": "30d",
+        "etcd": {
+            **ETCD,
+            "prefix": "team-a",
+            "tlsSecret": "etcd-tls",
+            "clientCertificate": True,
+            "user": "meshkeeper",
+            "passwordSecret": "etcd-user",
+        },
+        "tls": {"secret": "tls", "requireClientCertificate": True},
+        "networkPolicy": {"enabled": True},
+        "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+        "prometheusRule": {"enabled": True, "labels": {"release": "monitoring"}},
+        "ipv6": True,
+        "podAnnotations": {"team": "a"},
+        "priorityClassName": "system-cluster-critical",
+        "nodeSelector": {"pool": "system"},
+        "tolerations": [{"key": "system", "operator": "Exists"}],
+    },
+}
+
+
+def run(program, *arguments, stdin="", check=True, **options):
+    command = [require(program), *map(str, arguments)]
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True, **options)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def helm(*arguments, values, **options):
+    return run("helm", *arguments, CHART, "--values=-", stdin=json.dumps(values), **options)
+
+
+def render(values):
+    return list(
+        filter(None, yaml.safe_load_all(helm("template", "meshkeeper", values=values).stdout))
+    )
+
+
+def example(name):
+    return list(yaml.safe_load_all((EXAMPLES / name).read_text()))
+
+
+def find(objects, kind, name=None):
+    [found] = [o for o in objects if o["kind"] == kind and name in (None, o["metadata"]["name"])]
+    return found
