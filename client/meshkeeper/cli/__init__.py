@@ -1,0 +1,1 @@
+"""The `meshkeeper` command. Nothing here imports torch."""

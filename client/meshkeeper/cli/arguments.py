@@ -1,0 +1,134 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS
+from meshkeeper_proto.text import quoted
+
+from ..demo.main import demo
+from . import archive, changes, describe, listing, local
+from .coordinator import DEFAULT_TIMEOUT
+
+Command = Callable[[argparse.Namespace], int | None]
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """The arguments, with the function that carries them out as `command`."""
+    parser = argparse.ArgumentParser(
+        prog="meshkeeper",
+        description="Define meshes, and see what the jobs that use them are doing.",
+        allow_abbrev=False,
+    )
+    version = importlib.metadata.version("meshkeeper")
+    parser.add_argument("--version", action="version", version=f"meshkeeper {version}")
+    _add_connection(parser)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    _add_operator_commands(commands)
+
+    beside = _add(commands, "local", "run a command beside a private coordinator", local.local)
+    beside.usage = "meshkeeper local [-f FILE] -- COMMAND..."
+    beside.add_argument("-f", "--file", action=_Once, help="a mesh file to apply first")
+    beside.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run")
+    _add(commands, "demo", "compare Meshkeeper with stock torch on 4 CPU ranks", demo)
+    # Only for the help: `main` hands `run` over before any parsing.
+    _add(
+        commands,
+        "run",
+        "under torchrun: report or share an unchanged script's groups",
+        lambda _: parser.error("`run` must be the first argument"),
+    ).add_argument("words", nargs=argparse.REMAINDER)
+
+    defaults = argparse.Namespace(address=None, timeout=None, output=None, command=None)
+    args = parser.parse_args(words, defaults)
+    if args.command is None:
+        parser.exit(2, parser.format_help())
+    if args.command is local.local:
+        args.words = args.words[1:] if args.words[:1] == ["--"] else args.words
+        if not args.words or not args.words[0]:
+            beside.error("give the command to run")
+    return args
+
+
+def _add_operator_commands(commands: Any) -> None:
+    def add(under: Any, name: str, purpose: str, command: Command) -> argparse.ArgumentParser:
+        return _add_connection(_add(under, name, purpose, command))
+
+    apply = add(commands, "apply", "store the meshes of a file, all or none", changes.apply)
+    apply.add_argument(
+        "-f", "--file", required=True, action=_Once, help="YAML or JSON; - is standard input"
+    )
+
+    get = _add_output(add(commands, "get", "list jobs, meshes, groups or workers", listing.get))
+    kinds = get.add_subparsers(dest="kind", required=True)
+    for kind in listing.KINDS:
+        one = _add_output(add(kinds, kind, f"list {kind}", listing.get))
+        one.add_argument("job", nargs="?", metavar="JOB", help="only this job's")
+
+    purpose = "draw a mesh as a grid, or show who waits for whom in a job"
+    show = _add_output(add(commands, "describe", purpose, describe.describe))
+    show.add_argument("name", metavar="NAME", help="JOB or JOB/NAME")
+
+    delete = add(commands, "delete", "delete a mesh or a job that is not in use", changes.delete)
+    delete.add_argument("kind", choices=("mesh", "job"))
+    delete.add_argument("name", metavar="NAME")
+
+    export = add(commands, "export", "write all durable state to an archive", archive.export)
+    export.add_argument("file", metavar="FILE", help="- is standard output")
+    load = add(commands, "import", "load the jobs of an archive", archive.load)
+    load.add_argument("file", metavar="FILE", help="- is standard input")
+
+
+def _add(commands: Any, name: str, purpose: str, command: Command) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+    )
+    parser.set_defaults(command=command)
+    return parser
+
+
+# These flags may stand at several levels, so no level has a default to overwrite another's value.
+def _add_connection(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument(
+        "--address",
+        default=argparse.SUPPRESS,
+        help="HOST:PORT or unix:PATH, comma separated "
+        "(default: MESHKEEPER_ADDRESS, else 127.0.0.1:7470)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=argparse.SUPPRESS,
+        metavar="SECONDS",
+        help=f"how long to keep trying (default: {DEFAULT_TIMEOUT:g}, less if nothing listens)",
+    )
+    return parser
+
+
+def _add_output(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument(
+        "-o", "--output", choices=("json", "yaml"), default=argparse.SUPPRESS, help="for scripts"
+    )
+    return parser
+
+
+class _Once(argparse.Action):
+    """Refuses a second `-f`, where argparse would silently drop the first file."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option} takes one file; join several with a line of '---'")
+        setattr(namespace, self.dest, values)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= MAX_TIMEOUT_SECONDS:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{quoted(text)} is not a number of seconds above 0")

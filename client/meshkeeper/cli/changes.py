@@ -1,0 +1,43 @@
+"""`apply` and `delete`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from meshkeeper_proto import codec
+from meshkeeper_proto.mesh import Mesh
+from meshkeeper_proto.meshfile import read_mesh_file
+from meshkeeper_proto.text import check_job_name, check_mesh_name, printable
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+
+from .coordinator import Coordinator
+
+
+def apply(args: argparse.Namespace) -> None:
+    coordinator = Coordinator.named_by(args)
+    meshes = read_mesh_file(args.file)
+    if not meshes:
+        print("The file lists no meshes.")
+    for mesh in store_meshes(coordinator, meshes):
+        outcome = "unchanged" if not mesh.changed else "created" if mesh.version == 1 else "updated"
+        line = f"mesh {printable(mesh.name)} {outcome}, version {mesh.version}"
+        if mesh.pinned_version:
+            line += f"; the running job keeps version {mesh.pinned_version} until a full restart"
+        print(line)
+
+
+def store_meshes(coordinator: Coordinator, meshes: Sequence[Mesh]) -> list[pb.Applied]:
+    if not meshes:
+        return []
+    request = pb.ApplyRequest(meshes=map(codec.write_mesh, meshes))
+    return list(coordinator.call("Apply", request).meshes)
+
+
+def delete(args: argparse.Namespace) -> None:
+    if args.kind == "mesh":
+        method, name = "DeleteMesh", check_mesh_name(args.name)
+    else:
+        method, name = "DeleteJob", check_job_name(args.name)
+    Coordinator.named_by(args).call(method, pb.NameRequest(name=name))
+    print(f"{args.kind} {name} deleted")

@@ -1,0 +1,120 @@
+"""`describe`: a job's state and troubles, a mesh's layout, or both for a name that is both."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterable
+from textwrap import indent
+from typing import Any
+
+from meshkeeper_proto import codec
+from meshkeeper_proto.errors import InvalidMeshError
+from meshkeeper_proto.limits import MAX_WORLD_SIZE
+from meshkeeper_proto.mesh import Mesh, MeshVersion
+from meshkeeper_proto.text import check_mesh_name, job_of
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+
+from .coordinator import Coordinator
+from .grid import draw
+from .listing import KINDS
+from .output import ago, print_document, safe_lines, table, timestamp
+
+
+def describe(args: argparse.Namespace) -> None:
+    name = check_mesh_name(args.name)
+    coordinator = Coordinator.named_by(args)
+    is_job = name == job_of(name)
+    # GetMesh goes first, because its error lists the nearest names.
+    mesh = None if is_job else coordinator.call("GetMesh", pb.NameRequest(name=name))
+    job = coordinator.call("DescribeJob", pb.NameRequest(name=job_of(name)))
+    if is_job:
+        mesh = next((stored for stored in job.meshes if stored.mesh.name == name), None)
+    if args.output:
+        document = {
+            "job": _job_document(job) if is_job else None,
+            "mesh": KINDS["meshes"].document(mesh) if mesh else None,
+        }
+        print_document(document, args.output)
+        return
+    parts = _job_parts(job) if is_job else []
+    if mesh:
+        parts += _mesh_parts(codec.read_mesh_version(mesh), job)
+    print(safe_lines("\n\n".join(parts)))
+
+
+def _job_document(job: pb.JobDescription) -> dict[str, Any]:
+    return {
+        **KINDS["jobs"].document(job.summary),
+        "pins": dict(sorted(job.pins.items())),
+        "waits": list(job.waits),
+        "recovery": job.recovery,
+        "errors": [{"at": timestamp(event.at), "text": event.text} for event in job.errors],
+        "lost": [{"at": timestamp(event.at), "text": event.text} for event in job.lost],
+    }
+
+
+def _job_parts(job: pb.JobDescription) -> list[str]:
+    summary = job.summary
+    workers = f"{summary.workers_connected} of {summary.world_size} connected"
+    facts = [
+        ("State:", summary.state),
+        ("Generation:", summary.generation or "none yet"),
+        ("Workers:", workers if summary.world_size else "none yet"),
+        ("Live groups:", summary.groups_live),
+        ("Active:", ago(summary.active_at)),
+    ]
+    sections = {
+        f"Job {summary.name}": table(facts),
+        "Waiting": "\n".join(job.waits),
+        "Recovery in progress": job.recovery,
+        "Last errors": _events(job.errors),
+        "Lost workers": _events(job.lost),
+        "Meshes": KINDS["meshes"].table(job.meshes) if job.meshes else "",
+    }
+    return [f"{title}\n{indent(text, '  ')}" for title, text in sections.items() if text]
+
+
+def _events(events: Iterable[pb.Event]) -> str:
+    return "\n".join(
+        f"{timestamp(event.at)} ({ago(event.at)})  " + event.text.replace("\n", "\n  ")
+        for event in events
+    )
+
+
+def _mesh_parts(stored: MeshVersion, job: pb.JobDescription) -> list[str]:
+    mesh = stored.mesh
+    version = f"{stored.version}, {'applied' if stored.applied else 'defined in code'}"
+    if job.pins.get(mesh.name, stored.version) != stored.version:
+        version += f"; generation {job.summary.generation} pinned version {job.pins[mesh.name]}"
+    facts = [("Version:", version)]
+    facts += [("" if at else "Dims:", str(dim)) for at, dim in enumerate(mesh.dims)]
+    facts += [
+        ("" if at else "Flattened:", f"{name} = {' x '.join(parts)}")
+        for at, (name, parts) in enumerate(mesh.flatten)
+    ]
+    fitted, remark = _fit(mesh, job.summary.world_size)
+    facts.append(("Ranks:", remark))
+    return [f"Mesh {mesh.name}\n{indent(table(facts), '  ')}", indent(draw(fitted), "  ")]
+
+
+def _fit(mesh: Mesh, world_size: int) -> tuple[Mesh, str]:
+    """The mesh as it will be drawn, and how many ranks that shows."""
+    if mesh.ranks is not None:
+        own = mesh.ranks.highest + 1
+        remark = f"{mesh.ranks.size} listed"
+    elif -1 in mesh.shape:
+        fixed = -math.prod(mesh.shape)
+        own = 2 * fixed if 2 * fixed <= MAX_WORLD_SIZE else fixed
+        remark = f"any multiple of {fixed}, drawn for {own}"
+    else:
+        own = math.prod(mesh.shape)
+        remark = f"all of a world of {own}"
+    if world_size:
+        try:
+            fitted = mesh.fit(world_size)
+        except InvalidMeshError:
+            remark += f"; this doesn't fit the job's latest world of {world_size}"
+        else:
+            return fitted, f"{math.prod(fitted.shape)} of the job's {world_size}"
+    return mesh.fit(own), remark
