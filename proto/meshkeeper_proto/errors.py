@@ -45,9 +45,9 @@ class AccessDeniedError(MeshkeeperError):
     """A token or a certificate was refused."""
 
 
-_KINDS = {cls.__name__: cls for cls in MeshkeeperError.__subclasses__()}
+KINDS = {cls.__name__: cls for cls in (MeshkeeperError, *MeshkeeperError.__subclasses__())}
 
 
 def error_of_kind(kind: str, message: str) -> MeshkeeperError:
     """Rebuild an error. A kind from a newer release becomes a plain `MeshkeeperError`."""
-    return _KINDS.get(kind, MeshkeeperError)(message)
+    return KINDS.get(kind, MeshkeeperError)(message)

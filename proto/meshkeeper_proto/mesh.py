@@ -120,7 +120,10 @@ class Mesh:
         spans: list[tuple[Dim, list[int]]] = [(dim, [i]) for i, dim in enumerate(self.dims)]
         for name, parts in self.flatten:
             axes = [self.dim_names.index(part) for part in parts]
-            spans.append((Dim(name, math.prod(self.shape[i] for i in axes)), axes))
+            size = math.prod(self.shape[i] for i in axes)
+            # It takes over the settings of the dims that it spans, if they all have the same.
+            settings = {replace(self.dims[i], name=name, size=size) for i in axes}
+            spans.append((settings.pop() if len(settings) == 1 else Dim(name, size), axes))
         return [(dim, self._through(layout, place, axes)) for dim, axes in spans]
 
     def __str__(self) -> str:

@@ -51,8 +51,6 @@ class Report:
     groups: tuple[GroupState, ...] = ()
     standing: bool = False
     hits: int = 0
-    kept: int = 0
-    rebuilt: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +77,7 @@ class MeshRequest:
     name: str
     definition: Mesh | None = None
     site: str = ""
+    turn: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +87,7 @@ class Acquire:
     """Each group, with the number of its instances that the worker has used up."""
     mesh: str = ""
     site: str = ""
+    turn: int = 0
 
 
 @dataclass(frozen=True, slots=True)

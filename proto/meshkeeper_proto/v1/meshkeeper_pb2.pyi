@@ -397,10 +397,13 @@ class MeshRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DEFINITION_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     request: builtins.int
     name: builtins.str
     site: builtins.str
     """The user's call site, as file:line."""
+    turn: builtins.int
+    """How often the worker has asked for this name in its generation, this time included."""
     @property
     def definition(self) -> global___Mesh: ...
     def __init__(
@@ -410,9 +413,10 @@ class MeshRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         definition: global___Mesh | None = ...,
         site: builtins.str = ...,
+        turn: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["definition", b"definition"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["definition", b"definition", "name", b"name", "request", b"request", "site", b"site"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "name", b"name", "request", b"request", "site", b"site", "turn", b"turn"]) -> None: ...
 
 global___MeshRequest = MeshRequest
 
@@ -445,10 +449,13 @@ class Acquire(google.protobuf.message.Message):
     WANTS_FIELD_NUMBER: builtins.int
     MESH_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     request: builtins.int
     mesh: builtins.str
     """The mesh that the groups are for, if any."""
     site: builtins.str
+    turn: builtins.int
+    """The turn of the MeshRequest that came before."""
     @property
     def wants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Want]: ...
     def __init__(
@@ -458,8 +465,9 @@ class Acquire(google.protobuf.message.Message):
         wants: collections.abc.Iterable[global___Want] | None = ...,
         mesh: builtins.str = ...,
         site: builtins.str = ...,
+        turn: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "request", b"request", "site", b"site", "wants", b"wants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "request", b"request", "site", b"site", "turn", b"turn", "wants", b"wants"]) -> None: ...
 
 global___Acquire = Acquire
 
@@ -522,14 +530,10 @@ class Report(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     STANDING_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
-    KEPT_FIELD_NUMBER: builtins.int
-    REBUILT_FIELD_NUMBER: builtins.int
     standing: builtins.bool
     """The worker's default group stands."""
     hits: builtins.int
     """Counted since the last report."""
-    kept: builtins.int
-    rebuilt: builtins.int
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupState]: ...
     def __init__(
@@ -538,10 +542,8 @@ class Report(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___GroupState] | None = ...,
         standing: builtins.bool = ...,
         hits: builtins.int = ...,
-        kept: builtins.int = ...,
-        rebuilt: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["groups", b"groups", "hits", b"hits", "kept", b"kept", "rebuilt", b"rebuilt", "standing", b"standing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "hits", b"hits", "standing", b"standing"]) -> None: ...
 
 global___Report = Report
 

@@ -1,0 +1,247 @@
+"""The workers' messages to protobuf and back. Reading validates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import codec
+from . import messages as m
+from .errors import InvalidMeshError, MeshkeeperError, error_of_kind
+from .identity import Identity
+from .limits import (
+    MAX_GROUPS_PER_REQUEST,
+    MAX_GROUPS_PER_WORKER,
+    MAX_RANKS_PER_MESSAGE,
+    MAX_WORLD_SIZE,
+)
+from .text import check_job_name, check_label, check_mesh_name, printable
+from .v1 import meshkeeper_pb2 as pb
+
+_MAX_CONSUMED = 2**31
+_CACHE_BYTES = 16 << 20
+
+
+def write_from_worker(worker: int, message: m.FromWorker, out: pb.WorkerMessage) -> None:
+    out.worker = worker
+    match message:
+        case m.Hello():
+            _write_hello(message, out.hello)
+        case m.MeshRequest(request, name, definition, site, turn):
+            mesh = codec.write_mesh(definition) if definition else None
+            out.mesh.CopyFrom(
+                pb.MeshRequest(request=request, name=name, definition=mesh, site=site, turn=turn)
+            )
+        case m.Acquire(request, wants, mesh_name, site, turn):
+            out.acquire.CopyFrom(pb.Acquire(request=request, mesh=mesh_name, site=site, turn=turn))
+            for identity, consumed in wants:
+                out.acquire.wants.add(identity=codec.write_identity(identity), consumed=consumed)
+        case m.Report():
+            _write_report(message, out.report)
+        case m.Inquire(request, withdraw):
+            out.inquire.CopyFrom(pb.Inquire(request=request, withdraw=withdraw))
+        case m.Goodbye(died):
+            out.goodbye.CopyFrom(pb.Goodbye(died=died))
+
+
+def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
+    claim = hello.claim
+    out.epoch, out.generation = hello.epoch, hello.generation
+    out.parked, out.recovering = hello.parked, hello.recovering
+    out.job, out.rank, out.world_size = claim.job, claim.rank, claim.world_size
+    out.host, out.pid, out.run_id = claim.host, claim.pid, claim.run_id
+    if join := hello.join:
+        out.join.request, out.join.mesh = join.request, join.mesh
+        out.join.store_address = join.store_address
+    if hello.report:
+        _write_report(hello.report, out.report)
+
+
+def _write_report(report: m.Report, out: pb.Report) -> None:
+    out.standing, out.hits = report.standing, report.hits
+    for state in report.groups:
+        group = out.groups.add(
+            identity=codec.write_identity(state.identity),
+            consumed=state.consumed,
+            phase=pb.Phase.ValueType(state.phase),
+            reason=state.reason,
+        )
+        if state.traffic:
+            group.traffic.collectives = state.traffic.collectives
+            group.traffic.balance = state.traffic.balance
+
+
+class WorkerReader:
+    """Reads workers' messages. Every member of a group sends its identity, so those are cached."""
+
+    def __init__(self) -> None:
+        self._identities: dict[bytes, Identity] = {}
+        self._cached_bytes = 0
+        self._budget = 0
+
+    def start_batch(self) -> None:
+        """Renew the limit on how many ranks may be expanded."""
+        self._budget = MAX_RANKS_PER_MESSAGE
+
+    def read(self, message: pb.WorkerMessage) -> m.FromWorker | None:
+        """None for a kind of message that only a newer release knows."""
+        match message.WhichOneof("body"):
+            case "hello":
+                return self._hello(message.hello)
+            case "mesh":
+                return _read_mesh_request(message.mesh)
+            case "acquire":
+                return self._acquire(message.acquire)
+            case "report":
+                return self._report(message.report)
+            case "inquire":
+                return m.Inquire(message.inquire.request, message.inquire.withdraw)
+            case "goodbye":
+                return m.Goodbye(message.goodbye.died)
+        return None
+
+    def _hello(self, hello: pb.Hello) -> m.Hello:
+        if not hello.rank < hello.world_size <= MAX_WORLD_SIZE:
+            raise InvalidMeshError(
+                f"rank {hello.rank} can't be part of a world of {hello.world_size}; "
+                f"a world has 1 to {MAX_WORLD_SIZE} ranks"
+            )
+        claim = m.Claim(
+            check_job_name(hello.job),
+            hello.rank,
+            hello.world_size,
+            printable(hello.host),
+            hello.pid,
+            check_label("the run id", hello.run_id),
+        )
+        join = None
+        if hello.HasField("join"):
+            mesh = hello.join.mesh and check_mesh_name(hello.join.mesh)
+            join = m.Join(hello.join.request, printable(hello.join.store_address), mesh)
+        report = self._report(hello.report) if hello.HasField("report") else None
+        return m.Hello(
+            hello.epoch, claim, hello.generation, hello.parked, hello.recovering, join, report
+        )
+
+    def _acquire(self, acquire: pb.Acquire) -> m.Acquire:
+        _check_count(acquire.wants, MAX_GROUPS_PER_REQUEST, "a request")
+        wants = tuple([(self._identity(w.identity), _consumed(w.consumed)) for w in acquire.wants])
+        return m.Acquire(
+            acquire.request, wants, printable(acquire.mesh), printable(acquire.site), acquire.turn
+        )
+
+    def _report(self, report: pb.Report) -> m.Report:
+        _check_count(report.groups, MAX_GROUPS_PER_WORKER, "a worker")
+        groups = tuple([self._state(group) for group in report.groups])
+        return m.Report(groups, report.standing, report.hits)
+
+    def _state(self, state: pb.GroupState) -> m.GroupState:
+        phase = _PHASES.get(state.phase)
+        if phase is None:
+            raise InvalidMeshError(f"a group is reported in the unknown phase {state.phase}")
+        traffic = None
+        if state.HasField("traffic"):
+            traffic = m.Traffic(state.traffic.collectives, state.traffic.balance)
+        reason = printable(state.reason) if phase is m.Phase.FAILED else ""
+        identity = self._identity(state.identity)
+        return m.GroupState(identity, _consumed(state.consumed), phase, reason, traffic)
+
+    def _identity(self, message: pb.Identity) -> Identity:
+        encoded = message.SerializeToString()
+        identity = self._identities.get(encoded)
+        if identity is None:
+            if self._budget < 0:
+                raise InvalidMeshError(
+                    f"a message lists more than the limit of {MAX_RANKS_PER_MESSAGE} ranks in all"
+                )
+            identity = codec.read_identity(message)
+            self._budget -= identity.ranks.size
+            self._cached_bytes += len(encoded) + 64
+            if self._cached_bytes > _CACHE_BYTES:
+                self._identities.clear()
+                self._cached_bytes = 0
+            self._identities[encoded] = identity
+        return identity
+
+
+_PHASES = {int(phase): phase for phase in m.Phase}
+
+
+def _read_mesh_request(request: pb.MeshRequest) -> m.MeshRequest:
+    name = check_mesh_name(request.name)
+    definition = codec.read_mesh(request.definition) if request.HasField("definition") else None
+    if definition and definition.name != name:
+        raise InvalidMeshError(f"a request for mesh {name} defines {definition.name}")
+    return m.MeshRequest(request.request, name, definition, printable(request.site), request.turn)
+
+
+def _check_count(groups: Sequence[object], limit: int, owner: str) -> None:
+    if len(groups) > limit:
+        raise InvalidMeshError(f"{owner} has {len(groups)} groups; the limit is {limit}")
+
+
+def _consumed(count: int) -> int:
+    if count >= _MAX_CONSUMED:
+        raise InvalidMeshError(f"a group was built {count} times; the limit is {_MAX_CONSUMED}")
+    return count
+
+
+def write_to_worker(worker: int, message: m.ToWorker, out: pb.CoordinatorMessage) -> None:
+    out.worker = worker
+    match message:
+        case m.Grants(request, grants):
+            out.grants.request = request
+            for grant in grants:
+                out.grants.grants.add(key=grant.key, tag=grant.tag, n=grant.n)
+        case m.Joined():
+            joined = out.joined
+            joined.request, joined.generation = message.request, message.generation
+            joined.number, joined.recovered = message.number, message.recovered
+            joined.store_address = message.store_address
+        case m.MeshReply(request, mesh):
+            out.mesh.request = request
+            out.mesh.mesh.CopyFrom(codec.write_mesh_version(mesh))
+        case m.Waiting(request, explanation):
+            out.waiting.CopyFrom(pb.Waiting(request=request, explanation=explanation))
+        case m.Failure(request, error):
+            out.failure.CopyFrom(pb.Failure(request=request, error=_write_error(error)))
+        case m.Spoiled(generation, key, n, error):
+            out.spoiled.CopyFrom(
+                pb.Spoiled(generation=generation, key=key, n=n, error=_write_error(error))
+            )
+        case m.Broken(generation, error):
+            out.broken.CopyFrom(pb.Broken(generation=generation, error=_write_error(error)))
+        case m.Recovering(generation, close):
+            out.recovering.CopyFrom(pb.Recovering(generation=generation, close=close))
+
+
+def read_to_worker(message: pb.CoordinatorMessage) -> m.ToWorker | None:
+    """None for a kind of message that only a newer release knows."""
+    match message.WhichOneof("body"):
+        case "grants":
+            grants = tuple(m.Grant(g.key, g.tag, g.n) for g in message.grants.grants)
+            return m.Grants(message.grants.request, grants)
+        case "joined":
+            j = message.joined
+            return m.Joined(j.request, j.generation, j.number, j.store_address, j.recovered)
+        case "mesh":
+            return m.MeshReply(message.mesh.request, codec.read_mesh_version(message.mesh.mesh))
+        case "waiting":
+            return m.Waiting(message.waiting.request, message.waiting.explanation)
+        case "failure":
+            return m.Failure(message.failure.request, _read_error(message.failure.error))
+        case "spoiled":
+            s = message.spoiled
+            return m.Spoiled(s.generation, s.key, s.n, _read_error(s.error))
+        case "broken":
+            return m.Broken(message.broken.generation, _read_error(message.broken.error))
+        case "recovering":
+            return m.Recovering(message.recovering.generation, tuple(message.recovering.close))
+    return None
+
+
+def _write_error(error: MeshkeeperError) -> pb.Error:
+    return pb.Error(kind=type(error).__name__, message=str(error))
+
+
+def _read_error(error: pb.Error) -> MeshkeeperError:
+    return error_of_kind(error.kind, error.message)

@@ -1,0 +1,270 @@
+"""The core's one entry point: routes each event to its job, and collects the effects."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Container, Iterable, Sequence
+
+from meshkeeper_proto import messages as m
+from meshkeeper_proto.errors import (
+    AccessDeniedError,
+    InvalidMeshError,
+    MeshConflictError,
+    MeshkeeperError,
+    MeshNotFoundError,
+)
+from meshkeeper_proto.mesh import Mesh, MeshVersion
+from meshkeeper_proto.text import job_of
+
+from . import deadlock, definitions, explain, grants, joining, presence, recovery
+from .durable import DropJob, DropMesh, JobRecord
+from .state import Effects, Job, Link, Timing, Worker
+
+IDLE_JOBS_KEPT = 128
+"""How many finished jobs keep their last errors and their counters."""
+
+# A review looks at everyone who waits. Spacing reviews by their size keeps them to a small share
+# of the time for a huge job, and immediate for a small one.
+_REVIEW_PAUSE_PER_RANK = 10e-6
+_STALL_SECONDS = 1.0
+
+
+class Coordinator:
+    def __init__(self, records: Iterable[JobRecord], now: float, timing: Timing) -> None:
+        self.records: dict[str, JobRecord] = {}
+        """Every job that has something stored."""
+        self.active: dict[str, Job] = {}
+        self.idle: dict[str, Job] = {}
+        """The most recent last."""
+        self._touched: dict[str, Job] = {}
+        self._timing = timing
+        self._last_tick = now
+        for record in records:
+            self.restore(record, now)
+
+    # ---- Workers
+
+    def on_message(self, link: Link, worker_id: int, message: m.FromWorker, now: float) -> None:
+        """Raises a `MeshkeeperError` for a Hello or Report that the link had no right to send."""
+        worker = link.workers.get(worker_id)
+        if isinstance(message, m.Hello):
+            if worker and worker.claim != message.claim:
+                raise InvalidMeshError(f"{worker} of {worker.job.name} changed its claim")
+            self._on_hello(link, worker_id, message, now)
+        elif worker:
+            job = self._job(worker.job.name, now)
+            try:
+                self._dispatch(job, worker, message)
+            except MeshkeeperError as error:
+                if not isinstance(message, m.Acquire | m.MeshRequest):
+                    raise
+                # Without its traceback, a kept error doesn't keep frames and their jobs alive.
+                job.refuse(worker, message.request, error.with_traceback(None))
+
+    def on_disconnect(self, link: Link, now: float) -> None:
+        for worker in list(link.workers.values()):
+            presence.on_disconnect(self._job(worker.job.name, now), worker)
+
+    def on_tick(self, now: float) -> None:
+        """Call this several times a second."""
+        stalled = now - self._last_tick > _STALL_SECONDS
+        self._last_tick = now
+        for job in self.active.values():
+            if (generation := job.generation) and generation.disconnected:
+                if stalled:  # Nobody could have reconnected meanwhile.
+                    grace_ends = now + self._timing.reconnect_grace
+                    generation.patient_until = max(generation.patient_until, grace_ends)
+                presence.expire(self._job(job.name, now), generation)
+            if job.unreviewed:
+                self._job(job.name, now)
+
+    def take_effects(self) -> dict[str, Effects]:
+        """Conclude the events so far. Returns what must be stored and sent, by job."""
+        effects: dict[str, Effects] = {}
+        for name, job in self._touched.items():
+            if job.unreviewed and job.now >= job.next_review:
+                _review(job)
+            if job.effects.writes or job.effects.sends:
+                effects[name], job.effects = job.effects, Effects()
+            self._file(job)
+        self._touched = {}
+        return effects
+
+    def restore(self, record: JobRecord, now: float) -> set[Link]:
+        """Go back to what is stored of a job. Returns the links whose workers must reconnect."""
+        links: set[Link] = set()
+        job = Job(record, self._timing, now)
+        if old := self.find(record.name):
+            job.history = old.history
+            for worker in [
+                *old.newcomers.values(),
+                *(old.generation.seats if old.generation else ()),
+            ]:
+                if worker.link:
+                    links.add(worker.link)
+                    del worker.link.workers[worker.id]
+        self._touched.pop(record.name, None)
+        if record.roster and record.activity and record.activity.running:
+            presence.reopen(job, record.roster)
+        if old or job.in_use:
+            self._file(job)
+        elif record.activity:
+            self.records[record.name] = record
+        return links
+
+    # ---- Operators
+
+    def find(self, name: str) -> Job | None:
+        """A job's soft state, if it has any."""
+        return self.active.get(name) or self.idle.get(name) or self._touched.get(name)
+
+    def view(self, name: str, now: float, scope: Container[str] | None = None) -> Job:
+        """A job to read from."""
+        job = self.find(name)
+        if job is None and name not in self.records:
+            raise _not_found("job", name, (j for j in self.records if _allows(scope, j)))
+        job = job or Job(self.records[name], self._timing, now)
+        job.now = now
+        return job
+
+    def mesh(self, name: str, scope: Container[str] | None = None) -> MeshVersion:
+        """The latest version."""
+        record = self.records.get(job_of(name))
+        if record and name in record.meshes:
+            return record.meshes[name]
+        visible = (r for r in self.records.values() if _allows(scope, r.name))
+        raise _not_found("mesh", name, (mesh for r in visible for mesh in r.meshes))
+
+    def apply(self, meshes: Sequence[Mesh], now: float) -> list[tuple[MeshVersion, bool]]:
+        """Returns each mesh's version, and whether that is a new one."""
+        names = [mesh.name for mesh in meshes]
+        if len(set(names)) < len(names):
+            repeated = next(name for name in names if names.count(name) > 1)
+            raise InvalidMeshError(f"mesh {repeated} is defined more than once")
+        return [definitions.apply(self._job(mesh.job, now), mesh) for mesh in meshes]
+
+    def delete_mesh(self, name: str, now: float, scope: Container[str] | None = None) -> None:
+        self.mesh(name, scope)
+        job = self._job(job_of(name), now)
+        if job.generation and name in job.record.pins:
+            raise MeshConflictError(f"mesh {name} is in use by {job.name}. Stop the job first.")
+        job.write(DropMesh(name))
+
+    def delete_job(self, name: str, now: float, scope: Container[str] | None = None) -> None:
+        if self.view(name, now, scope).in_use:
+            raise MeshConflictError(
+                f"{name} is in use. Stop it first; `meshkeeper get workers {name}` lists who runs."
+            )
+        job = self._job(name, now)
+        job.write(DropJob())
+        job.deleted = True
+
+    # ---- Routing
+
+    def _on_hello(self, link: Link, worker_id: int, hello: m.Hello, now: float) -> None:
+        if not _allows(link.scope, hello.claim.job):
+            raise AccessDeniedError(f"the token gives no access to {hello.claim.job}")
+        job = self._job(hello.claim.job, now)
+        worker = presence.on_hello(job, link, worker_id, hello)
+        if worker and hello.join:
+            try:
+                if hello.join.mesh:
+                    self._check_before_join(job, worker, hello.join.mesh)
+            except MeshkeeperError as error:
+                job.refuse(worker, hello.join.request, error)
+            else:
+                joining.enter(job, worker, hello.join)
+
+    def _check_before_join(self, job: Job, worker: Worker, name: str) -> None:
+        stored = self._mesh_for(job, worker, name)
+        # A replacement may inherit a pin, and only its generation can tell.
+        if not (job.generation and name in job.record.pins):
+            stored.mesh.fit(worker.claim.world_size)
+
+    def _mesh_for(self, job: Job, worker: Worker, name: str) -> MeshVersion:
+        if job_of(name) != job.name:
+            raise _not_found("mesh", name, job.record.meshes, f" in this process's job, {job.name}")
+        return self.mesh(name, worker.link.scope if worker.link else ())
+
+    def _dispatch(self, job: Job, worker: Worker, message: m.FromWorker) -> None:
+        generation = worker.generation
+        if isinstance(message, m.Goodbye):
+            presence.on_goodbye(job, worker, message.died)
+        elif isinstance(message, m.Inquire):
+            _on_inquire(job, worker, message)
+        elif generation is None or worker.parked:
+            return  # It was dismissed, or sent this before it left its generation.
+        elif isinstance(message, m.Acquire):
+            grants.on_acquire(job, generation, worker, message)
+        elif isinstance(message, m.Report):
+            presence.on_report(job, generation, worker, message)
+        elif isinstance(message, m.MeshRequest):
+            if message.definition is None or message.definition.job != job.name:
+                self._mesh_for(job, worker, message.name)
+            definitions.on_request(job, generation, worker, message)
+
+    def _job(self, name: str, now: float) -> Job:
+        """The job that an event changes."""
+        job = self._touched.get(name)
+        if job is None:
+            job = self.find(name) or Job(
+                self.records.get(name) or JobRecord(name), self._timing, now
+            )
+            self._touched[name] = job
+        job.now = now
+        return job
+
+    def _file(self, job: Job) -> None:
+        name = job.name
+        if job.record.activity:
+            self.records[name] = job.record
+        else:
+            self.records.pop(name, None)
+        self.idle.pop(name, None)
+        if job.in_use:
+            self.active[name] = job
+            job.deleted = False
+            return
+        self.active.pop(name, None)
+        if not job.deleted and (job.record.activity or job.history.errors):
+            self.idle[name] = job
+            if len(self.idle) > IDLE_JOBS_KEPT:
+                del self.idle[next(iter(self.idle))]
+
+
+def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> None:
+    if worker.join and worker.join.request == inquire.request:
+        if inquire.withdraw:
+            joining.withdraw(job, worker)
+        else:
+            job.send(worker, m.Waiting(inquire.request, joining.progress(job, worker)))
+    elif worker.generation and worker.request and worker.request.id == inquire.request:
+        if inquire.withdraw:
+            grants.withdraw(job, worker.generation, worker)
+        else:
+            wait = explain.group_wait(job, worker.generation, worker.request.head)
+            job.send(worker, m.Waiting(inquire.request, f"{job.name} waits for {wait}"))
+
+
+def _review(job: Job) -> None:
+    looked = joining.review(job)
+    job.unreviewed = False
+    if generation := job.generation:
+        looked += deadlock.review(job, generation)
+        if generation.recovery:
+            looked += recovery.review(job, generation, generation.recovery)
+            job.unreviewed = True  # It has deadlines of its own.
+        looked += presence.review(job, generation)
+    job.next_review = job.now + looked * _REVIEW_PAUSE_PER_RANK
+
+
+def _allows(scope: Container[str] | None, job: str) -> bool:
+    return scope is None or job in scope
+
+
+def _not_found(kind: str, name: str, known: Iterable[str], where: str = "") -> MeshNotFoundError:
+    nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    if kind == "mesh":
+        hint += " `meshkeeper get meshes` lists them, and `meshkeeper apply -f FILE` defines one."
+    return MeshNotFoundError(f"there is no {kind} named {name}{where}.{hint}")

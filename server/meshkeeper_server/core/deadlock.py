@@ -1,0 +1,103 @@
+"""Finds the requests that can never be granted: those behind a cycle or a worker that is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from meshkeeper_proto.errors import GroupMismatchError, MeshkeeperError, RankLostError
+from meshkeeper_proto.messages import Phase
+
+from . import explain, grants
+from .state import Fault, Generation, Group, Job, Worker
+
+
+def review(job: Job, generation: Generation) -> int:
+    """Fail what is stuck for good. Returns how many ranks it had to look at."""
+    generation.open = {g: None for g in generation.open if g.waiting or g.building}
+    if generation.gone:
+        for group in list(generation.open):
+            _check_members(job, generation, group)
+    awaited = [group for group in generation.open if group.waiting]
+    cleared: set[Group] = set()
+    for group in awaited:
+        while group.waiting and (cycle := _find_cycle(generation, group, cleared)):
+            _fail(job, cycle, _mismatch(job, cycle))
+    return len(generation.open) + sum(len(group.members) for group in awaited)
+
+
+def _check_members(job: Job, generation: Generation, group: Group) -> None:
+    gone = [generation.gone[rank] for rank in group.members if rank in generation.gone]
+    built = ((group.granted, Phase.LIVE), (group.granted, Phase.RELEASED))
+    # A member that built its part and then left takes nothing from those who are finishing theirs.
+    if group.building and (unbuilt := [w for w in gone if w.groups.get(group) not in built]):
+        grants.spoil(job, generation, group, _lost(job, generation, group, unbuilt))
+    if group.waiting and gone:
+        _fail(job, list(group.waiting.values()), _lost(job, generation, group, gone))
+
+
+def _fail(job: Job, workers: list[Worker], error: MeshkeeperError) -> None:
+    grants.fail_together(job, workers, Fault(error, job.now + grants.FAULT_SECONDS))
+
+
+def _lost(job: Job, generation: Generation, group: Group, gone: list[Worker]) -> MeshkeeperError:
+    earlier = [w.failed.error for w in gone if w.failed and group in w.failed.groups]
+    if len(earlier) == len(gone):
+        return earlier[0]  # They only left because of this error, which names the real cause.
+    lines = explain.capped((f"{w} {explain.absence(w)}" for w in gone), len(gone))
+    if first := next(iter(group.waiting.values()), None):
+        assert first.request
+        lines.append(f"first asked by rank {first.claim.rank} at {first.request.site}")
+    advice = (
+        "Call recover() on this rank too."
+        if generation.recovery
+        else "Restart the job, or replace the worker and call recover()."
+    )
+    headline = f"{job.name} can't build {group.identity}:"
+    return RankLostError(explain.message(job, headline, lines, advice))
+
+
+def _find_cycle(generation: Generation, start: Group, cleared: set[Group]) -> list[Worker]:
+    """Workers of which each waits for a group that needs the next. A cycle can be of any length."""
+    path: dict[Group, int] = {start: 0}
+    stack: list[tuple[Group, Iterator[Worker]]] = [(start, _busy_members(generation, start))]
+    via: list[Worker] = []
+    while stack and start not in cleared:
+        group, members = stack[-1]
+        worker = next(members, None)
+        if worker is None:
+            cleared.add(group)
+            del path[group]
+            stack.pop()
+            del via[-1:]
+            continue
+        assert worker.request
+        head = worker.request.head
+        if head in path:
+            return [*via[path[head] :], worker]
+        if head not in cleared:
+            path[head] = len(stack)
+            stack.append((head, _busy_members(generation, head)))
+            via.append(worker)
+    return []
+
+
+def _busy_members(generation: Generation, group: Group) -> Iterator[Worker]:
+    seats, waiting = generation.seats, group.waiting
+    return (seats[r] for r in group.members if r not in waiting and seats[r].request)
+
+
+def _mismatch(job: Job, cycle: list[Worker]) -> GroupMismatchError:
+    lines = (
+        f"{worker} asks for {worker.request.head.identity} at {worker.request.site}, "
+        f"which needs rank {needed.claim.rank}"
+        for worker, needed in zip(cycle, [*cycle[1:], cycle[0]], strict=True)
+        if worker.request
+    )
+    return GroupMismatchError(
+        explain.message(
+            job,
+            f"{len(cycle)} ranks of {job.name} wait for each other, in different groups:",
+            explain.capped(lines, len(cycle)),
+            "Members must ask for the same groups in the same order.",
+        )
+    )

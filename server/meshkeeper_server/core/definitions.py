@@ -1,0 +1,78 @@
+"""Mesh definitions: versions, pins, and conflicts between them."""
+
+from __future__ import annotations
+
+from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError
+from meshkeeper_proto.mesh import Mesh, MeshVersion
+from meshkeeper_proto.messages import MeshReply, MeshRequest
+
+from . import explain, grants
+from .durable import Activity, Pin, PutMesh
+from .state import Fault, Generation, Job, Worker
+
+
+def apply(job: Job, mesh: Mesh) -> tuple[MeshVersion, bool]:
+    """Store an operator's definition. Returns its version and whether that is a new one."""
+    latest = job.record.meshes.get(mesh.name)
+    changed = latest is None or latest.mesh != mesh
+    stored = MeshVersion(mesh, (latest.version if latest else 0) + changed, applied=True)
+    if stored != latest:
+        job.write(PutMesh(stored))
+        job.write(Activity(job.generation is not None, job.now))
+    return stored, changed
+
+
+def on_request(job: Job, generation: Generation, worker: Worker, request: MeshRequest) -> None:
+    """Answer with the generation's version of a mesh that exists, or that the request defines."""
+    worker.failed = None
+    conflict = generation.conflicts.get((request.name, request.turn))
+    if conflict and job.now < conflict.until:
+        raise conflict.error
+    world_size = len(generation.seats)
+    pinned = job.record.pins.get(request.name)
+    stored = pinned or job.record.meshes.get(request.name)
+    if (mine := request.definition) and not (stored and _same(stored.mesh, mine, world_size)):
+        mine.fit(world_size)
+        if stored and (pinned or stored.applied):
+            raise _conflict(job, generation, worker, request, stored)
+        stored = MeshVersion(mine, stored.version + 1 if stored else 1, applied=False)
+        job.write(PutMesh(stored))
+    assert stored
+    if not pinned:
+        stored.mesh.fit(world_size)
+        job.write(Pin(stored))
+        generation.pinned_by[request.name] = f"{worker} at {request.site}"
+    job.send(worker, MeshReply(request.request, stored))
+
+
+def _same(stored: Mesh, asked: Mesh, world_size: int) -> bool:
+    try:
+        return stored == asked or stored.fit(world_size) == asked.fit(world_size)
+    except InvalidMeshError:
+        return False
+
+
+def _conflict(
+    job: Job, generation: Generation, worker: Worker, request: MeshRequest, stored: MeshVersion
+) -> MeshConflictError:
+    """Also fails the ranks that agree with the stored version, which would wait for this one."""
+    if stored.applied:
+        source = f"an operator applied version {stored.version}"
+        advice = "Ask for it by name alone, or apply the new definition and restart the job."
+    else:
+        source = f"{generation.pinned_by.get(request.name, 'another rank')} asked first"
+        advice = "All ranks must pass the same definition. Give another layout another name."
+    lines = [
+        f"{worker} at {request.site} asks for {request.definition}",
+        f"{source}: {stored.mesh}",
+    ]
+    headline = f"there are two definitions of mesh {request.name}:"
+    error = MeshConflictError(explain.message(job, headline, lines, advice))
+    key = (request.name, request.turn)
+    generation.conflicts = {k: f for k, f in generation.conflicts.items() if job.now < f.until}
+    generation.conflicts[key] = Fault(error, job.now + grants.FAULT_SECONDS)
+    for group in generation.open:
+        for waiter in list(group.waiting.values()):
+            if waiter.request and (waiter.request.mesh, waiter.request.turn) == key:
+                grants.fail(job, waiter, error)
+    return error

@@ -1,0 +1,97 @@
+"""What the coordinator keeps in its store, and the changes that it makes to that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.mesh import MeshVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Tag:
+    identity: Identity
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Roster:
+    """A generation as it is stored. The lists are indexed by rank."""
+
+    id: str
+    number: int
+    store_address: str
+    recovered: bool
+    workers: tuple[int, ...]
+    hosts: tuple[str, ...]
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    running: bool
+    """Whether the latest generation still has workers."""
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class PutMesh:
+    mesh: MeshVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    """Holds the whole version, which a later `apply` may replace as the latest."""
+
+    mesh: MeshVersion
+
+
+@dataclass(frozen=True, slots=True)
+class DropMesh:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class DropPins:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class DropJob:
+    pass
+
+
+Write = Tag | Roster | Activity | PutMesh | Pin | DropMesh | DropPins | DropJob
+
+
+@dataclass(slots=True)
+class JobRecord:
+    name: str
+    meshes: dict[str, MeshVersion] = field(default_factory=dict)
+    pins: dict[str, MeshVersion] = field(default_factory=dict)
+    tags: dict[str, Tag] = field(default_factory=dict)
+    """By the identity's key."""
+    roster: Roster | None = None
+    activity: Activity | None = None
+    """None while nothing is stored for the job."""
+
+    def apply(self, write: Write) -> None:
+        match write:
+            case Tag():
+                self.tags[write.identity.key] = write
+            case Roster():
+                self.roster = write
+            case Activity():
+                self.activity = write
+            case PutMesh(stored):
+                self.meshes[stored.mesh.name] = stored
+            case Pin(stored):
+                self.pins[stored.mesh.name] = stored
+            case DropMesh(name):
+                self.meshes.pop(name, None)
+                self.pins.pop(name, None)
+            case DropPins():
+                self.pins = {}
+            case DropJob():
+                self.meshes, self.pins, self.tags = {}, {}, {}
+                self.roster = self.activity = None

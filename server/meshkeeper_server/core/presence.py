@@ -1,0 +1,177 @@
+"""Who is there: workers' arrivals and departures, and the end of a generation."""
+
+from __future__ import annotations
+
+from meshkeeper_proto.errors import RankLostError
+from meshkeeper_proto.messages import Broken, Claim, Hello, Phase, Report
+
+from . import explain, grants, joining, recovery
+from .durable import Activity, Roster
+from .state import Generation, Job, Link, Presence, Worker
+
+
+def reopen(job: Job, roster: Roster) -> Generation:
+    """Take up a stored generation. Its workers all look disconnected until they say Hello."""
+    size = len(roster.workers)
+    seats = [
+        Worker(id_, Claim(job.name, rank, size, host, pid), job, Presence.DISCONNECTED)
+        for rank, (id_, host, pid) in enumerate(
+            zip(roster.workers, roster.hosts, roster.pids, strict=True)
+        )
+    ]
+    generation = job.generation = Generation(
+        roster,
+        seats,
+        disconnected=dict.fromkeys(range(size), job.now),
+        patient_until=job.now + job.timing.takeover_grace,
+    )
+    for seat in seats:
+        seat.generation = generation
+    return generation
+
+
+def on_hello(job: Job, link: Link, worker_id: int, hello: Hello) -> Worker | None:
+    """Attach a worker and take its state. Returns it if it now wants to enter a lobby."""
+    worker = _find(job, worker_id, hello.claim)
+    if hello.epoch <= worker.epoch:
+        return None
+    generation = worker.generation
+    if generation and worker.epoch == 0:
+        # While a crowd is still finding its way to this coordinator, the rest aren't late.
+        grace_ends = job.now + job.timing.reconnect_grace
+        generation.patient_until = max(generation.patient_until, grace_ends)
+    _detach(job, worker)
+    worker.epoch, worker.claim, worker.link = hello.epoch, hello.claim, link
+    worker.presence, worker.recovering = Presence.CONNECTED, hello.recovering
+    link.workers[worker_id] = worker
+    if generation is None:
+        job.newcomers[worker_id] = worker
+        worker.parked = hello.parked
+        if hello.generation and not hello.parked:
+            joining.dismiss(job, worker)
+    else:
+        _take_seat(job, generation, worker, hello)
+    return worker if hello.join and (generation is None or worker.parked) else None
+
+
+def on_report(job: Job, generation: Generation, worker: Worker, report: Report) -> None:
+    worker.standing = report.standing
+    job.history.hits += report.hits
+    for state in report.groups:
+        group = grants.on_state(job, generation, worker, state)
+        if generation.recovery:
+            recovery.note_traffic(generation.recovery, worker, group, state.traffic)
+    if generation.gone:
+        job.unreviewed = True
+
+
+def on_disconnect(job: Job, worker: Worker) -> None:
+    _detach(job, worker)
+    worker.presence = Presence.DISCONNECTED
+    if worker.generation:
+        worker.generation.disconnected[worker.claim.rank] = job.now
+
+
+def on_goodbye(job: Job, worker: Worker, died: bool) -> None:
+    _detach(job, worker)
+    if worker.generation:
+        _depart(job, worker.generation, worker, Presence.LOST if died else Presence.LEFT)
+
+
+def expire(job: Job, generation: Generation) -> None:
+    """Declare lost the workers whose grace is over."""
+    if job.now < generation.patient_until:
+        return
+    overdue = []
+    for rank, since in generation.disconnected.items():
+        if job.now < since + job.timing.reconnect_grace:
+            break
+        overdue.append(generation.seats[rank])
+    for worker in overdue:
+        _depart(job, generation, worker, Presence.LOST)
+
+
+def review(job: Job, generation: Generation) -> int:
+    """End the generation, or send it back to the lobby, if need be. Returns the ranks looked at."""
+    gone = generation.gone
+    if len(gone) == len(generation.seats) and not any(w.alive for w in gone.values()):
+        job.generation = None
+        job.explanations = {}
+        job.write(Activity(False, job.now))
+    elif generation.roster.store_address and generation.broken is None:
+        _check_default_group(job, generation)
+    return len(gone)
+
+
+def _check_default_group(job: Job, generation: Generation) -> None:
+    if unfinished := [worker for worker in generation.gone.values() if not worker.standing]:
+        lines = explain.capped((f"{w} {explain.absence(w)}" for w in unfinished), len(unfinished))
+        headline = f"{job.name} can't build its default group:"
+        generation.broken = RankLostError(explain.message(job, headline, lines))
+        for worker in generation.seats:
+            _tell_broken(job, generation, worker)
+
+
+def _find(job: Job, worker_id: int, claim: Claim) -> Worker:
+    roster = job.record.roster
+    if (
+        roster
+        and len(roster.workers) == claim.world_size
+        and roster.workers[claim.rank] == worker_id
+    ):
+        if job.generation is None:
+            job.write(Activity(True, job.now))
+        return (job.generation or reopen(job, roster)).seats[claim.rank]
+    return job.newcomers.get(worker_id) or Worker(worker_id, claim, job, Presence.CONNECTED)
+
+
+def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -> None:
+    rank = worker.claim.rank
+    generation.disconnected.pop(rank, None)
+    generation.gone.pop(rank, None)
+    for group in list(worker.groups):
+        grants.set_phase(generation, worker, group, None)
+    told = hello.generation == generation.roster.id
+    worker.parked = told and hello.parked
+    worker.recovering = told and hello.recovering
+    if worker.parked:
+        generation.gone[rank] = worker
+        if worker.recovering:
+            recovery.begin(job, generation)
+        job.unreviewed = True
+    elif hello.join:
+        joining.announce(job, worker, generation.roster, hello.join.request)
+    if told and hello.report:
+        on_report(job, generation, worker, hello.report)
+    _tell_broken(job, generation, worker)
+    recovery.tell(job, generation, worker)
+
+
+def _tell_broken(job: Job, generation: Generation, worker: Worker) -> None:
+    if generation.broken and not worker.standing and not worker.parked:
+        job.send(worker, Broken(generation.roster.id, generation.broken))
+
+
+def _detach(job: Job, worker: Worker) -> None:
+    """Forget a worker's link and what it awaited there. It asks again if it comes back."""
+    if worker.link:
+        del worker.link.workers[worker.id]
+        worker.link = None
+    job.newcomers.pop(worker.id, None)
+    joining.leave(job, worker)
+    grants.cancel(worker)
+
+
+def _depart(job: Job, generation: Generation, worker: Worker, presence: Presence) -> None:
+    worker.presence = presence
+    generation.disconnected.pop(worker.claim.rank, None)
+    generation.gone[worker.claim.rank] = worker
+    for group, (consumed, phase) in list(worker.groups.items()):
+        if phase is Phase.LIVE:
+            group.orphaned = True
+            grants.set_phase(generation, worker, group, (consumed, Phase.RELEASED))
+        elif phase is Phase.BUILDING:
+            grants.set_phase(generation, worker, group, None)
+    if presence is Presence.LOST:
+        job.history.lost.append((job.now, f"{worker} was lost"))
+    job.unreviewed = True

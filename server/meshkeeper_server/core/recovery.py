@@ -1,0 +1,82 @@
+"""Frees the running workers that are blocked behind parked ones, by closing their groups.
+
+Which groups are kept is not decided here: their members settle that in the next generation.
+"""
+
+from __future__ import annotations
+
+from meshkeeper_proto.messages import Recovering, Traffic
+from meshkeeper_proto.ranks import name_ranks
+
+from .state import Generation, Group, Job, Recovery, Worker
+
+# A running member may be just about to post the receive for a parked member's send.
+_UNBALANCED_SECONDS = 0.5
+
+
+def begin(job: Job, generation: Generation) -> None:
+    if generation.recovery is None:
+        generation.recovery = Recovery(job.now)
+        for worker in generation.seats:
+            tell(job, generation, worker)
+
+
+def tell(job: Job, generation: Generation, worker: Worker) -> None:
+    if generation.recovery and not worker.parked:
+        closed = tuple(g.identity.key for g in worker.groups if g in generation.recovery.closed)
+        job.send(worker, Recovering(generation.roster.id, closed))
+
+
+def note_traffic(recovery: Recovery, worker: Worker, group: Group, traffic: Traffic | None) -> None:
+    by_rank = recovery.traffic.setdefault(group, {})
+    if traffic is None:
+        by_rank.pop(worker.claim.rank, None)
+    elif by_rank.get(worker.claim.rank) != traffic:
+        by_rank[worker.claim.rank] = traffic
+        recovery.unbalanced_since.pop(group, None)
+
+
+def review(job: Job, generation: Generation, recovery: Recovery) -> int:
+    """Close what has to be closed. Returns how many ranks it had to look at."""
+    looked = 0
+    for group in recovery.traffic:
+        if group not in recovery.closed:
+            members = [generation.seats[rank] for rank in group.members]
+            running = [worker for worker in members if worker.claim.rank not in generation.gone]
+            looked += len(members)
+            if 0 < len(running) < len(members) and _must_close(job, recovery, group, members):
+                recovery.closed.add(group)
+                for worker in running:
+                    job.send(worker, Recovering(generation.roster.id, (group.identity.key,)))
+    return looked
+
+
+def _must_close(job: Job, recovery: Recovery, group: Group, members: list[Worker]) -> bool:
+    """For a group with some running members, and some that aren't."""
+    traffic = recovery.traffic[group]
+    parked = [worker.claim.rank for worker in members if worker.parked]
+    if not all(worker.alive for worker in members) or any(rank not in traffic for rank in parked):
+        return True
+    if max(t.collectives for t in traffic.values()) > min(traffic[r].collectives for r in parked):
+        return True
+    if len(traffic) == len(members) and sum(t.balance for t in traffic.values()) % 2**64:
+        since = recovery.unbalanced_since.setdefault(group, job.now)
+        if job.now >= since + _UNBALANCED_SECONDS:
+            return True
+    return job.now >= recovery.since + job.timing.recovery_grace
+
+
+def describe(job: Job, generation: Generation, recovery: Recovery) -> str:
+    states: dict[str, list[int]] = {"parked": [], "still running": [], "to be replaced": []}
+    for rank, worker in enumerate(generation.seats):
+        if worker.link is None:
+            states["to be replaced"].append(rank)
+        else:
+            states["parked" if worker.parked else "still running"].append(rank)
+    states["replacements waiting"] = sorted(w.claim.rank for w in job.newcomers.values() if w.join)
+    parts = [f"{state}: {name_ranks(ranks)}" for state, ranks in states.items() if ranks]
+    return (
+        f"recovering from generation {generation.roster.number} for "
+        f"{job.now - recovery.since:.0f} s; {'; '.join(parts)}; "
+        f"groups closed to free blocked ranks: {len(recovery.closed)}"
+    )

@@ -1,0 +1,236 @@
+"""Soft state: what the coordinator knows of running jobs. Workers' Hellos can rebuild all of it."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.messages import Claim, Failure, Join, Phase, ToWorker, Traffic
+
+from .durable import JobRecord, Roster, Write
+
+_EVENTS_KEPT = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    reconnect_grace: float = 3.0
+    """How long a worker may be disconnected before it is lost."""
+    takeover_grace: float = 8.0
+    """The same after a change of coordinator, which clients need longer to notice."""
+    recovery_grace: float = 30.0
+    """How long a parked worker's groups wait for their running members before they are closed."""
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """One stream. It speaks only for the workers that said Hello on it."""
+
+    scope: Container[str] | None = None
+    """The jobs that it may use; None for all."""
+    workers: dict[int, Worker] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Effects:
+    """One job's. Its messages go out only once its writes, and all earlier ones, are stored."""
+
+    writes: list[Write] = field(default_factory=list)
+    sends: list[tuple[Link, int, ToWorker]] = field(default_factory=list)
+    latencies: list[tuple[str, float]] = field(default_factory=list)
+
+
+class Presence(enum.Enum):
+    CONNECTED = "connected"
+    DISCONNECTED = "disconnected"
+    LOST = "lost"
+    LEFT = "left"
+
+
+@dataclass(eq=False, slots=True)
+class Fault:
+    """An error for all the members of some groups, which each gets once, even if it comes late."""
+
+    error: MeshkeeperError
+    until: float
+    told: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    identity: Identity
+    tag: str
+    members: Sequence[int]
+    member_set: Container[int]
+    granted: int = 0
+    """How many instances were granted. The latest is `granted - 1`."""
+    spoiled: MeshkeeperError | None = None
+    """Why the latest instance is of no use."""
+    counted: int = 0
+    """How many instances the metrics have seen."""
+    waiting: dict[int, Worker] = field(default_factory=dict)
+    """The members whose request it heads, by rank, in the order that they came."""
+    building: int = 0
+    live: int = 0
+    fault: Fault | None = None
+    orphaned: bool = False
+    """A member died or left while holding it."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: int
+    wants: deque[tuple[Group, int]]
+    mesh: str
+    turn: int
+    site: str
+    since: float
+
+    @property
+    def head(self) -> Group:
+        return self.wants[0][0]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """A worker's last request, which ended in an error."""
+
+    request: int
+    error: MeshkeeperError
+    groups: tuple[Group, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    id: int
+    claim: Claim
+    job: Job
+    presence: Presence
+    epoch: int = 0
+    link: Link | None = None
+    generation: Generation | None = None
+    """The one in which it has a seat."""
+    standing: bool = False
+    parked: bool = False
+    recovering: bool = False
+    join: Join | None = None
+    """Set while it waits in a lobby."""
+    since: float = 0.0
+    """When it entered the lobby."""
+    request: Request | None = None
+    failed: Failed | None = None
+    groups: dict[Group, tuple[int, Phase]] = field(default_factory=dict)
+    """How many instances it has used up, and what became of the last."""
+
+    @property
+    def alive(self) -> bool:
+        return self.presence is Presence.CONNECTED or self.presence is Presence.DISCONNECTED
+
+    def __str__(self) -> str:
+        return f"rank {self.claim.rank} ({self.claim.host}, pid {self.claim.pid})"
+
+
+@dataclass(eq=False, slots=True)
+class Recovery:
+    since: float
+    traffic: dict[Group, dict[int, Traffic]] = field(default_factory=dict)
+    unbalanced_since: dict[Group, float] = field(default_factory=dict)
+    closed: set[Group] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Generation:
+    roster: Roster
+    seats: list[Worker]
+    groups: dict[str, Group] = field(default_factory=dict)
+    open: dict[Group, None] = field(default_factory=dict)
+    """An ordered set that has every group that is awaited or being built."""
+    disconnected: dict[int, float] = field(default_factory=dict)
+    """Ranks and since when, oldest first."""
+    gone: dict[int, Worker] = field(default_factory=dict)
+    """Lost, left or parked: they will ask for nothing more."""
+    patient_until: float = 0.0
+    """No worker is declared lost before this."""
+    broken: MeshkeeperError | None = None
+    """Why its default group can't be completed."""
+    conflicts: dict[tuple[str, int], Fault] = field(default_factory=dict)
+    """By mesh name and turn."""
+    pinned_by: dict[str, str] = field(default_factory=dict)
+    """Who first asked for each mesh, and where."""
+    recovery: Recovery | None = None
+    inherited: set[str] = field(default_factory=set)
+    """Keys of groups from before a recovery that were neither kept nor rebuilt yet."""
+
+
+@dataclass(eq=False, slots=True)
+class Lobby:
+    """The workers that wait to form a generation with one world size and run id."""
+
+    claims: dict[int, list[Worker]] = field(default_factory=dict)
+    """By rank. The first claimant holds it."""
+    gave_up: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class History:
+    """What `describe` and the metrics show of the past."""
+
+    errors: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    lost: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    error_counts: Counter[str] = field(default_factory=Counter)
+    backends: set[str] = field(default_factory=set)
+    built: int = 0
+    hits: int = 0
+    kept: int = 0
+    rebuilt: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    record: JobRecord
+    timing: Timing
+    now: float
+    """The time of the event that is being handled."""
+    generation: Generation | None = None
+    """The latest one, for as long as it has workers."""
+    lobbies: dict[tuple[int, str], Lobby] = field(default_factory=dict)
+    newcomers: dict[int, Worker] = field(default_factory=dict)
+    """Connected workers without a seat, by id."""
+    history: History = field(default_factory=History)
+    effects: Effects = field(default_factory=Effects)
+    deleted: bool = False
+    unreviewed: bool = False
+    next_review: float = 0.0
+    explanations: dict[object, tuple[float, str]] = field(default_factory=dict)
+    """Recent ones, and until when they hold: every waiter of a huge group asks for the same."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def in_use(self) -> bool:
+        return self.generation is not None or bool(self.newcomers)
+
+    def write(self, write: Write) -> None:
+        self.record.apply(write)
+        self.effects.writes.append(write)
+
+    def send(self, worker: Worker, message: ToWorker) -> None:
+        if worker.link is not None:
+            self.effects.sends.append((worker.link, worker.id, message))
+
+    def refuse(self, worker: Worker, request: int, error: MeshkeeperError) -> None:
+        self.send(worker, Failure(request, error))
+        self.note_error(error)
+
+    def note_error(self, error: MeshkeeperError) -> None:
+        kind = type(error).__name__
+        self.history.error_counts[kind] += 1
+        text = f"{kind}: {error}"
+        if all(text != earlier for _, earlier in self.history.errors):
+            self.history.errors.append((self.now, text))

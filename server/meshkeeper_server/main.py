@@ -1,0 +1,36 @@
+"""The `meshkeeper-server` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from meshkeeper_proto.errors import MeshkeeperError
+
+from . import serve, sidecar
+from .store import StoreError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="meshkeeper-server", description="Meshkeeper's coordinator and its sidecar."
+    )
+    parser.add_argument("--version", action="version", version=version("meshkeeper"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module, text in (
+        ("serve", serve, "run a coordinator"),
+        ("sidecar", sidecar, "relay a pod's workers to the coordinator"),
+    ):
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        return int(args.run(args))
+    except (MeshkeeperError, StoreError) as error:
+        print(f"meshkeeper-server: {error}", file=sys.stderr)
+        return 1

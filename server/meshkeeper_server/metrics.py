@@ -1,0 +1,116 @@
+"""Prometheus metrics. Those of jobs are read from the leader's core at each scrape."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from meshkeeper_proto.errors import KINDS
+
+from . import views
+from .core.coordinator import Coordinator
+from .core.state import Job
+
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
+_SCRAPE_SECONDS = 10
+_JOB = "training_job"
+
+_GAUGES: dict[str, tuple[str, Callable[[Job], float]]] = {
+    "workers_connected": ("Ranks that have a connected worker.", views.connected),
+    "workers_expected": ("The world size, while the job has workers.", views.expected),
+}
+_COUNTERS: dict[str, tuple[str, Callable[[Job], float]]] = {
+    "groups_built": ("Group instances built, each counted once.", lambda j: j.history.built),
+    "reuse_hits": ("Times that a worker was given a group it held.", lambda j: j.history.hits),
+    "groups_kept": ("Groups that a recovery kept.", lambda j: j.history.kept),
+    "groups_rebuilt": ("Groups built again after a recovery.", lambda j: j.history.rebuilt),
+    "generations": (
+        "Complete sets of workers that the job has had.",
+        lambda j: j.record.roster.number if j.record.roster else 0,
+    ),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._loop = asyncio.get_running_loop()
+        self._leading: tuple[Coordinator, Callable[[], float]] | None = None
+        ProcessCollector(registry=self.registry)
+        leader = Gauge("meshkeeper_leader", "1 on the leader, else 0.", registry=self.registry)
+        leader.set_function(lambda: self._leading is not None)
+        requests = Histogram(
+            "meshkeeper_request_seconds",
+            "From a request's arrival to its grant, the wait for other ranks included.",
+            ["request"],
+            buckets=_BUCKETS,
+            registry=self.registry,
+        )
+        self._requests = {kind: requests.labels(kind) for kind in ("join", "acquire")}
+        self.store_seconds = Histogram(
+            "meshkeeper_store_commit_seconds",
+            "How long a write to the store takes.",
+            buckets=_BUCKETS,
+            registry=self.registry,
+        )
+        self.store_errors = Counter(
+            "meshkeeper_store_errors", "Writes to the store that failed.", registry=self.registry
+        )
+        self.registry.register(self)
+
+    def lead(self, core: Coordinator, clock: Callable[[], float]) -> None:
+        self._leading = core, clock
+
+    def stand_by(self) -> None:
+        self._leading = None
+
+    def observe_request(self, kind: str, seconds: float) -> None:
+        self._requests[kind].observe(seconds)
+
+    def collect(self) -> Iterable[Metric]:
+        """Runs on a scrape's thread, while the core belongs to the event loop."""
+        return asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(_SCRAPE_SECONDS)
+
+    async def _read(self) -> list[Metric]:
+        if self._leading is None:
+            return _job_metrics([], 0.0)
+        core, clock = self._leading
+        return _job_metrics([*core.active.values(), *core.idle.values()], clock())
+
+
+def _job_metrics(jobs: list[Job], now: float) -> list[Metric]:
+    live = GaugeMetricFamily(
+        "meshkeeper_groups_live", "Live groups, each counted once.", labels=[_JOB, "backend"]
+    )
+    waiting = GaugeMetricFamily(
+        "meshkeeper_requests_waiting", "Requests that wait for other ranks.", labels=[_JOB]
+    )
+    oldest = GaugeMetricFamily(
+        "meshkeeper_oldest_wait_seconds", "The age of the oldest of them.", labels=[_JOB]
+    )
+    errors = CounterMetricFamily(
+        "meshkeeper_errors", "Errors that workers were given.", labels=[_JOB, "kind"]
+    )
+    for job in jobs:
+        groups = job.generation.groups.values() if job.generation else ()
+        by_backend = Tally(group.identity.backend for group in groups if group.live)
+        for backend in sorted(job.history.backends):
+            live.add_metric([job.name, backend], by_backend[backend])
+        since = views.waiting_since(job)
+        waiting.add_metric([job.name], len(since))
+        oldest.add_metric([job.name], now - min(since, default=now))
+        # Zeros too: increase() can't see a series' first value.
+        for kind in KINDS:
+            errors.add_metric([job.name, kind], job.history.error_counts[kind])
+    families: list[Metric] = [live, waiting, oldest, errors]
+    for family_type, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for name, (text, read) in table.items():
+            family = family_type(f"meshkeeper_{name}", text, labels=[_JOB])
+            for job in jobs:
+                family.add_metric([job.name], read(job))
+            families.append(family)
+    return families
