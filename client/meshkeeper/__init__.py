@@ -1,1 +1,50 @@
+"""Reused, stably named process groups for PyTorch."""
 
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from meshkeeper_proto.errors import (
+    AccessDeniedError,
+    CoordinatorUnavailableError,
+    DuplicateRankError,
+    GroupMismatchError,
+    InvalidConfigError,
+    InvalidMeshError,
+    MeshConflictError,
+    MeshkeeperError,
+    MeshNotFoundError,
+    MissingRanksError,
+    RankLostError,
+)
+
+if TYPE_CHECKING:
+    from .client import MeshClient
+    from .run import audit, share
+
+__all__ = [
+    "AccessDeniedError",
+    "CoordinatorUnavailableError",
+    "DuplicateRankError",
+    "GroupMismatchError",
+    "InvalidConfigError",
+    "InvalidMeshError",
+    "MeshClient",
+    "MeshConflictError",
+    "MeshNotFoundError",
+    "MeshkeeperError",
+    "MissingRanksError",
+    "RankLostError",
+    "audit",
+    "share",
+]
+
+# These import torch, which the operator's commands must do without.
+_LAZY = {"MeshClient": ".client", "audit": ".run", "share": ".run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

@@ -1,0 +1,60 @@
+"""Runs a call that blocks in torch's C++, where no signal or news of a dead peer can reach it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from meshkeeper_proto.errors import MeshkeeperError
+
+Result = TypeVar("Result")
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+class Task(Generic[Result]):
+    """A call on a thread of its own, which the caller can walk away from."""
+
+    def __init__(self, call: Callable[[], Result], changed: threading.Condition) -> None:
+        self.abandoned = False
+        self._call = call
+        self._changed = changed
+        self._done = False
+        self._results: list[Result] = []
+        self._errors: list[Exception] = []
+
+    def run(self, stop: Callable[[], MeshkeeperError | None]) -> Result:
+        """Return the call's result, or raise what `stop` returns first. The caller holds the lock."""
+        thread = threading.Thread(target=self._work, name="meshkeeper-build", daemon=True)
+        try:
+            thread.start()
+            while not self._done:
+                if error := stop():
+                    raise error
+                self._changed.wait()
+        finally:
+            if not self._done and thread.ident:
+                self.abandoned = True
+                # Should the C++ ever return, the thread must not go on to register a stale group.
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident), ctypes.py_object(_Abandoned)
+                )
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def _work(self) -> None:
+        try:
+            try:
+                self._results.append(self._call())
+            except Exception as error:
+                self._errors.append(error)
+            with self._changed:
+                self._done = True
+                self._changed.notify_all()
+        except _Abandoned:
+            self._results.clear()

@@ -1,0 +1,124 @@
+"""Keeps a session connected to the coordinator, from a background thread."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from meshkeeper_proto import wire
+from meshkeeper_proto.dialing import Dialer
+from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
+
+from .session import Session
+
+log = logging.getLogger("meshkeeper")
+
+_REPORT_SECONDS = 1.0
+_GOODBYE_SECONDS = 1.0
+_PAUSE_AFTER_REFUSAL = 0.5
+# Longer than an attempt to connect can take.
+_PROOF_OF_CONTACT_SECONDS = 5.0
+
+
+class Connection:
+    """`changed` guards the session, and is notified whenever the connection has changed it."""
+
+    def __init__(self, session: Session, dialer: Dialer, on_receive: Callable[[], None]) -> None:
+        self.dialer = dialer
+        self.reached = False
+        """Whether any coordinator has been there yet."""
+        lock = threading.RLock()
+        self.changed = threading.Condition(lock)
+        self._mail = threading.Condition(lock)
+        self._session = session
+        self._on_receive = on_receive
+        self._channel: grpc.Channel | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="meshkeeper", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def post(self) -> None:
+        """Send what the session has queued. The caller holds `changed`."""
+        if self._session.has_mail:
+            self._mail.notify_all()
+
+    def close(self, died: bool = False) -> None:
+        """Say goodbye if the coordinator is there, without waiting long for it."""
+        with self.changed:
+            self._session.goodbye(died)
+            self._closing.set()
+            self._mail.notify_all()
+        self._thread.join(_GOODBYE_SECONDS)
+        if channel := self._channel:
+            channel.close()
+        self._thread.join(_GOODBYE_SECONDS)
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._closing.wait(pause):
+            started = time.monotonic()
+            refusal: MeshkeeperError | None = None
+            pause = _PAUSE_AFTER_REFUSAL
+            try:
+                with self.dialer.channel() as channel:
+                    self._converse(channel)
+            except grpc.RpcError as error:
+                refusal = self.dialer.refusal(error)
+                backoff = self.dialer.failed(error, time.monotonic() - started)
+                pause = pause if refusal else backoff
+            except Exception:
+                if not self._closing.is_set():
+                    log.exception("the connection to the coordinator failed; trying again")
+            with self.changed:
+                self.reached |= time.monotonic() - started > _PROOF_OF_CONTACT_SECONDS
+                self._channel = None
+                self._session.disconnected(refusal)
+                self._mail.notify_all()
+                self.changed.notify_all()
+
+    def _converse(self, channel: grpc.Channel) -> None:
+        with self.changed:
+            if self._closing.is_set():
+                return
+            self._channel = channel
+            self._session.connected()
+        stub = CoordinatorStub(channel)
+        for batch in stub.Work(self._batches(channel), metadata=self.dialer.metadata()):
+            messages = [wire.read_to_worker(message) for message in batch.messages]
+            with self.changed:
+                self.reached = True
+                for message in filter(None, messages):
+                    self._session.receive(message)
+                self._on_receive()
+                self.changed.notify_all()
+
+    def _batches(self, channel: grpc.Channel) -> Iterator[pb.WorkerBatch]:
+        """Runs on a thread of gRPC's."""
+        session = self._session
+
+        def due() -> bool:
+            return session.has_mail or self._closing.is_set() or self._channel is not channel
+
+        while True:
+            with self._mail:
+                timed_out = not self._mail.wait_for(due, _REPORT_SECONDS)
+                if self._channel is not channel:
+                    return
+                if timed_out:
+                    session.flush_report()
+                messages, last = session.take_outbox(), self._closing.is_set()
+            if messages:
+                batch = pb.WorkerBatch()
+                for message in messages:
+                    wire.write_from_worker(session.worker_id, message, batch.messages.add())
+                yield batch
+            if last:
+                return

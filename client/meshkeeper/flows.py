@@ -1,0 +1,172 @@
+"""Requests from start to end: deadlines, progress, builds and joining again.
+
+Each is a generator that yields a step whenever it needs the outside world. The client carries the
+steps out with threads and torch, and the simulation with neither.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from meshkeeper_proto.errors import MeshkeeperError, MissingRanksError, RankLostError
+from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.mesh import Mesh, MeshVersion
+from meshkeeper_proto.messages import Joined, Phase
+
+from .session import Call, Session, Slot
+
+ANSWER_SECONDS = 3.0
+"""How long past its deadline a request waits to hear who was missing."""
+_FIRST_LOG_SECONDS = 3.0
+_LONGEST_LOG_PAUSE = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Resume when the session has changed, and at `until` at the latest."""
+
+    until: float
+
+
+@dataclass(frozen=True, slots=True)
+class OpenStore:
+    """Resume with the address of a rendezvous store that no generation has used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """Build the default group, giving up once the session is `broken`. Resume with any error."""
+
+    joined: Joined
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    """Build a group, giving up once its slot is `spoiled`. Resume with any error."""
+
+    slot: Slot
+    tag: str
+    instance: str
+
+
+Result = TypeVar("Result")
+Flow = Generator[Wait | OpenStore | Form | Build, Any, Result]
+
+
+@dataclass(frozen=True, slots=True)
+class Patience:
+    timeout: float
+    clock: Callable[[], float]
+    warn: Callable[[str], None]
+    unavailable: Callable[[float], MeshkeeperError]
+    """The error for so many seconds without a coordinator."""
+
+
+def join(session: Session, patience: Patience, mesh: str, forms: bool) -> Flow[None]:
+    """Join a generation. With `forms`, also build its default group. `Session.stand` follows."""
+    deadline = patience.clock() + patience.timeout
+    pause = 0.05
+    while True:
+        address = (yield OpenStore()) if forms and session.claim.rank == 0 else ""
+        yield from _complete(session, session.join(address, mesh), patience, deadline)
+        assert session.joined
+        if not forms:
+            return
+        try:
+            error = yield Form(session.joined)
+        except BaseException:
+            session.park()
+            raise
+        if error is None:
+            return
+        session.park()
+        if not isinstance(error, RankLostError | MissingRanksError) or patience.clock() >= deadline:
+            raise error
+        patience.warn(f"joining {session.claim.job} again: {error}")
+        # A store that nobody can reach must not have generations formed as fast as can be.
+        again = patience.clock() + pause
+        pause = min(2 * pause, 2.0)
+        while patience.clock() < again:
+            yield Wait(again)
+
+
+def define(
+    session: Session, patience: Patience, name: str, definition: Mesh | None, site: str
+) -> Flow[MeshVersion]:
+    """The generation's version of a mesh."""
+    call = session.ask_mesh(name, definition, site)
+    yield from _complete(session, call, patience, patience.clock() + patience.timeout)
+    assert call.mesh
+    return call.mesh
+
+
+def acquire(
+    session: Session, patience: Patience, identities: Iterable[Identity], mesh: str, site: str
+) -> Flow[None]:
+    """Make the worker hold all of these groups, building in their order those that it lacks."""
+    listed = list(identities)
+    missing = [identity for identity in dict.fromkeys(listed) if not session.holds(identity.key)]
+    if missing:
+        call = session.acquire(missing, mesh, site)
+        yield from _complete(session, call, patience, patience.clock() + patience.timeout)
+    session.hits += len(listed) - len(missing)
+
+
+def _complete(session: Session, call: Call, patience: Patience, deadline: float) -> Flow[None]:
+    started = patience.clock()
+    # In a huge job a wait is normal, and every rank's inquiry would only lengthen it.
+    log_pause = _FIRST_LOG_SECONDS + session.claim.world_size / 2000
+    next_log = started + log_pause
+    build_error: MeshkeeperError | None = None
+    try:
+        while call.granted or not call.answered:
+            now = patience.clock()
+            if call.granted:
+                # Even after an error, since the other members are building it too.
+                error = yield from _build(session, call)
+                build_error = build_error or error
+                started = patience.clock()
+                next_log = started + log_pause
+                if not call.withdrawn:
+                    deadline = started + (0 if build_error else patience.timeout)
+            elif call.withdrawn and (now >= deadline or not session.online):
+                raise build_error or patience.unavailable(patience.timeout)
+            elif now >= deadline:
+                session.withdraw(call)
+                deadline = now + ANSWER_SECONDS
+            elif call.explanation:
+                patience.warn(f"after {now - started:.0f} s, {call.explanation}")
+                call.explanation = ""
+            elif now >= next_log:
+                if session.online:
+                    session.inquire(call)
+                else:
+                    patience.warn(f"still trying: {patience.unavailable(round(now - started))}")
+                log_pause = min(2 * log_pause, max(log_pause, _LONGEST_LOG_PAUSE))
+                next_log = now + log_pause
+            else:
+                yield Wait(min(deadline, next_log))
+        if failure := build_error or call.error:
+            # The session may keep it, and must not keep a traceback's frames with it.
+            raise failure if failure.__cause__ else copy.copy(failure)
+    finally:
+        session.finish(call)
+
+
+def _build(session: Session, call: Call) -> Flow[MeshkeeperError | None]:
+    slot, tag = call.granted[0]
+    assert session.joined
+    instance = f"{session.joined.generation}/{tag}/{slot.consumed - 1}"
+    error: MeshkeeperError | None = slot.spoiled or (yield Build(slot, tag, instance))
+    call.granted.popleft()
+    if error:
+        session.set_phase(
+            slot, Phase.FAILED, str(error.__cause__ or error).partition("\n")[0][:300]
+        )
+        session.flush_report()
+    else:
+        session.set_phase(slot, Phase.LIVE)
+    return error

@@ -1,0 +1,172 @@
+"""The groups and meshes that this process has, and who holds them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshkeeper_proto.errors import MeshConflictError
+from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.mesh import Mesh
+
+from .torch_adapter import groups, meshes, traffic
+
+
+@dataclass(eq=False, slots=True)
+class HeldGroup:
+    identity: Identity
+    group: ProcessGroup
+    instance: str
+    """Empty for the default group."""
+    timeout: float
+    holds: Counter[object] = field(default_factory=Counter)
+    """By client or mesh. A group without any stays until a hold on it is released."""
+    severed: bool = False
+
+    def extend_timeout(self, seconds: float) -> None:
+        if seconds > self.timeout:
+            self.timeout = seconds
+            groups.set_timeout(self.group, seconds)
+
+
+@dataclass(eq=False, slots=True)
+class HeldMesh:
+    mesh: DeviceMesh
+    device: str
+    fitted: Mesh
+    groups: list[HeldGroup]
+    """In the order of `Mesh.groups_of`."""
+    holders: set[object] = field(default_factory=set)
+    spellings: set[object] = field(default_factory=set)
+    """Arguments of `get_mesh` that are known to mean this definition."""
+
+
+class Held:
+    def __init__(self, on_destroy: Callable[[str], None]) -> None:
+        self.groups: dict[str, HeldGroup] = {}
+        """By the identity's key."""
+        self.meshes: dict[tuple[str, str], HeldMesh] = {}
+        """By name and device."""
+        self._on_destroy = on_destroy
+
+    def add_mesh(self, device: str, fitted: Mesh, identities: Sequence[Identity]) -> HeldMesh:
+        own = [self.groups[identity.key] for identity in identities]
+        mesh = meshes.assemble(device, fitted, [held.group for held in own])
+        entry = self.meshes[fitted.name, device] = HeldMesh(mesh, device, fitted, own)
+        for held in own:
+            held.holds[entry] = 1
+        return entry
+
+    def check_distinct(self, device: str, fitted: Mesh, identities: Sequence[Identity]) -> None:
+        """Refuse a mesh that torch, whole or sliced, would take for a held one with other groups."""
+        mine = dict(zip(_axes(fitted), identities, strict=False))
+        for other in self.meshes.values():
+            if other.device != device or other.fitted.ranks != fitted.ranks:
+                continue
+            for axis, held in zip(_axes(other.fitted), other.groups, strict=False):
+                if mine.get(axis, held.identity) != held.identity:
+                    dim = f"dim {axis[0]!r}" if axis[0] else "a dim"
+                    raise MeshConflictError(
+                        f"torch can't tell mesh {fitted.name} from {other.fitted.name}, and "
+                        f"DTensor would mix up their groups. They have the same ranks and {dim}:\n"
+                        f"  in {fitted.name} it is {mine[axis]}\n"
+                        f"  in {other.fitted.name} it is {held.identity}\n"
+                        "To fix this, rename that dim in one of them."
+                    )
+
+    def release(self, holder: object, thing: object) -> bool:
+        """Drop one hold on a mesh or a group. False if `holder` has none."""
+        for entry in self.meshes.values():
+            if entry.mesh is thing and holder in entry.holders:
+                self._release_mesh(holder, entry)
+                return True
+        for held in self.groups.values():
+            if held.group is thing and (holder in held.holds or not held.instance):
+                self._release_group(holder, held, 1)
+                return True
+        return False
+
+    def release_all(self, holder: object) -> None:
+        for entry in [entry for entry in self.meshes.values() if holder in entry.holders]:
+            self._release_mesh(holder, entry)
+        for held in self._in_closing_order():
+            if holder in held.holds:
+                self._release_group(holder, held, held.holds[holder])
+
+    def destroy(self, held: HeldGroup) -> None:
+        """Destroy a group whoever holds it, and forget the meshes that have it."""
+        for entry in [entry for entry in self.meshes.values() if held in entry.groups]:
+            self._forget_mesh(entry)
+        del self.groups[held.identity.key]
+        traffic.forget(held.group)
+        groups.destroy(held.group)
+        self._on_destroy(held.identity.key)
+
+    def destroy_all(self) -> None:
+        for held in self._in_closing_order():
+            if held.instance:
+                self.destroy(held)
+        self.drop_holds()
+
+    def drop_holds(self) -> list[HeldGroup]:
+        """Forget everything, and return the groups, which are left as they are."""
+        for entry in list(self.meshes.values()):
+            self._forget_mesh(entry)
+        dropped, self.groups = list(self.groups.values()), {}
+        for held in dropped:
+            held.holds.clear()
+        return dropped
+
+    def _in_closing_order(self) -> list[HeldGroup]:
+        # The same on every rank: shutting an NCCL group down waits for its other members.
+        return [self.groups[key] for key in sorted(self.groups)]
+
+    def _release_mesh(self, holder: object, entry: HeldMesh) -> None:
+        entry.holders.remove(holder)
+        if not entry.holders:
+            self._forget_mesh(entry)
+            for held in dict.fromkeys(entry.groups):
+                self._destroy_if_unheld(held)
+
+    def _forget_mesh(self, entry: HeldMesh) -> None:
+        del self.meshes[entry.fitted.name, entry.device]
+        meshes.retire(entry.mesh)
+        for held in entry.groups:
+            del held.holds[entry]
+
+    def _release_group(self, holder: object, held: HeldGroup, count: int) -> None:
+        held.holds[holder] -= count
+        if held.holds[holder] <= 0:
+            del held.holds[holder]
+        self._destroy_if_unheld(held)
+
+    def _destroy_if_unheld(self, held: HeldGroup) -> None:
+        if held.instance and not held.holds:
+            self.destroy(held)
+
+
+def _axes(fitted: Mesh) -> list[tuple[str, object]]:
+    """What torch compares of each dim, in the order of `Mesh.groups_of`."""
+    shape = fitted.shape
+    steps = [(size, math.prod(shape[i + 1 :])) for i, size in enumerate(shape)]
+    if not fitted.dim_names[0]:  # It can't be sliced.
+        return [("", (shape, i)) for i in range(len(shape))]
+    by_name = dict(zip(fitted.dim_names, steps, strict=True))
+    spans = [*((name, (name,)) for name in fitted.dim_names), *fitted.flatten]
+    return [(name, _merged([by_name[dim] for dim in dims])) for name, dims in spans]
+
+
+def _merged(steps: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """Neighbouring dims that are flattened equal one dim of their joint size."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in steps:
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        elif size > 1:
+            merged.append((size, stride))
+    return tuple(merged)

@@ -1,0 +1,113 @@
+"""The TCPStore on rank 0, over which the clients build a default group of their own."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+import threading
+import time
+from datetime import timedelta
+
+import psutil
+from torch.distributed import Store, TCPStore
+
+from meshkeeper_proto.errors import InvalidConfigError, RankLostError
+
+from . import settings
+
+_REACH_SECONDS = 5.0
+_LINGER_SECONDS = 5.0
+_lingering: list[threading.Thread] = []
+
+
+def open_store(timeout: float) -> tuple[TCPStore, str]:
+    """A new store, and the address at which the other ranks find it."""
+    host = _own_host()
+    limit = timedelta(seconds=timeout)
+    if _is_loopback(host):
+        # torch would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        port = listener.getsockname()[1]
+        store = TCPStore(
+            host,
+            port,
+            None,
+            True,
+            limit,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    else:
+        store = TCPStore("localhost", 0, None, True, limit, wait_for_workers=False)
+    return store, f"{host}:{store.port}"
+
+
+def connect(address: str, timeout: float) -> TCPStore:
+    if not address:
+        raise InvalidConfigError(
+            "rank 0 has a default group of its own, and this rank has none. "
+            "Call init_process_group on every rank, or on none."
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        # torch would go on trying, loudly, for the whole timeout.
+        socket.create_connection((host, int(port)), _REACH_SECONDS).close()
+    except OSError as error:
+        raise RankLostError(
+            f"rank 0's rendezvous store at {address} can't be reached: {error}. If rank 0 runs, "
+            "set MESHKEEPER_HOST there to an address that the other ranks can reach."
+        ) from error
+    return TCPStore(
+        host, int(port), None, False, timedelta(seconds=timeout), wait_for_workers=False
+    )
+
+
+def barrier(store: Store, name: str, size: int) -> None:
+    if store.add(f"{name}/arrived", 1) == size:
+        store.set(f"{name}/open", "")
+    store.wait([f"{name}/open"])
+
+
+def linger(store: TCPStore) -> None:
+    """Keep a store up a little longer, in the background: slower ranks may still be building."""
+
+    def wait() -> None:
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while time.monotonic() < deadline and _has_guests(store.port):
+            time.sleep(0.05)
+
+    _lingering[:] = [thread for thread in _lingering if thread.is_alive()]
+    _lingering.append(threading.Thread(target=wait, name="meshkeeper-store", daemon=True))
+    _lingering[-1].start()
+
+
+def finish_lingering() -> None:
+    for thread in _lingering:
+        thread.join()
+
+
+def _has_guests(port: int) -> bool:
+    sockets = psutil.Process().net_connections("tcp")
+    ends = [(s.laddr.port, s.raddr.port) for s in sockets if s.raddr and s.status == "ESTABLISHED"]
+    # This process is a client of its own store, too.
+    return sum(local == port for local, _ in ends) > sum(remote == port for _, remote in ends)
+
+
+def _own_host() -> str:
+    if host := settings.variable("MESHKEEPER_HOST"):
+        return host.strip("[]")
+    # In a per-node launch, MASTER_ADDR only serves the node's own torchrun.
+    if not settings.per_node_launch() and (host := settings.variable("MASTER_ADDR")):
+        return host.strip("[]")
+    try:
+        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+    except OSError:
+        return "127.0.0.1"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,147 @@
+"""A client's arguments and the environment, checked once. An argument beats the environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
+
+from meshkeeper_proto.dialing import DEFAULT_ADDRESS, parse_addresses
+from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError
+from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
+from meshkeeper_proto.ranks import as_integer
+from meshkeeper_proto.text import check_job_name, check_label, quoted
+
+DEFAULT_TIMEOUT = 600.0
+FIRST_CONTACT_SECONDS = 15.0
+"""With no timeout set, a coordinator that was never reached is given up on after this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    rank: int
+    world_size: int
+
+
+def variable(name: str) -> str:
+    """Empty counts as unset, since templates often leave a variable so."""
+    return os.environ.get(name, "").strip()
+
+
+def switch(name: str) -> bool:
+    text = variable(name).lower()
+    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise InvalidConfigError(f"{name} is {quoted(text)}; write 1 or 0")
+    return text in ("1", "true", "yes", "on")
+
+
+def seconds(what: str, value: object) -> float:
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(amount, bool) or not isinstance(amount, Real):
+        raise InvalidConfigError(f"{what} must be seconds or a timedelta, not {quoted(value)}")
+    if not 0 < float(amount) <= MAX_TIMEOUT_SECONDS:
+        raise InvalidConfigError(f"{what} is {amount} s; it must be above 0 and at most a year")
+    return float(amount)
+
+
+def addresses(argument: object) -> tuple[str, ...]:
+    if argument is None:
+        text = variable("MESHKEEPER_ADDRESS") or DEFAULT_ADDRESS
+        return parse_addresses(text, "MESHKEEPER_ADDRESS")
+    parts = argument if isinstance(argument, list | tuple) else [argument]
+    return parse_addresses(",".join(map(str, parts)))
+
+
+def timeout(argument: object) -> float | None:
+    if argument is not None:
+        return seconds("timeout", argument)
+    text = variable("MESHKEEPER_TIMEOUT")
+    if text and not re.fullmatch(r"[0-9]{1,20}(\.[0-9]+)?", text):
+        raise InvalidConfigError(f"MESHKEEPER_TIMEOUT is {quoted(text)}; write a number of seconds")
+    return seconds("MESHKEEPER_TIMEOUT", float(text)) if text else None
+
+
+def job(argument: str | None) -> str | None:
+    if argument is not None:
+        return check_job_name(argument)
+    try:
+        return check_job_name(text) if (text := variable("MESHKEEPER_JOB")) else None
+    except InvalidMeshError as error:
+        raise InvalidConfigError(f"MESHKEEPER_JOB: {error}") from None
+
+
+def run_id() -> str:
+    try:
+        return check_label("MESHKEEPER_RUN_ID", variable("MESHKEEPER_RUN_ID"))
+    except InvalidMeshError as error:
+        raise InvalidConfigError(str(error)) from None
+
+
+def per_node_launch() -> bool:
+    """Whether each node runs a `torchrun --standalone` of its own."""
+    return bool(variable("MESHKEEPER_NODE_RANK") or variable("MESHKEEPER_NODES"))
+
+
+def local_rank() -> int | None:
+    return _whole("LOCAL_RANK") if variable("LOCAL_RANK") else None
+
+
+def place(rank: object, world_size: object, of_default_group: Place | None) -> Place:
+    try:
+        given = [
+            v if v is None else as_integer(n, v)
+            for n, v in (("rank", rank), ("world_size", world_size))
+        ]
+    except InvalidMeshError as error:
+        raise InvalidConfigError(str(error)) from None
+    if known := of_default_group:
+        if given[0] not in (None, known.rank) or given[1] not in (None, known.world_size):
+            raise InvalidConfigError(
+                f"rank={rank} and world_size={world_size} contradict torch's default group, "
+                f"in which this is rank {known.rank} of {known.world_size}"
+            )
+        found = known
+    else:
+        found = Place(
+            _rank() if given[0] is None else given[0],
+            _world_size() if given[1] is None else given[1],
+        )
+    if not 0 <= found.rank < found.world_size <= MAX_WORLD_SIZE:
+        raise InvalidConfigError(
+            f"rank {found.rank} can't be part of a world of {found.world_size}: "
+            f"ranks count from 0, and a world has 1 to {MAX_WORLD_SIZE}"
+        )
+    return found
+
+
+def _rank() -> int:
+    if not per_node_launch():
+        return _whole("RANK")
+    node, nodes = _whole("MESHKEEPER_NODE_RANK"), _whole("MESHKEEPER_NODES")
+    if node >= nodes:
+        raise InvalidConfigError(
+            f"MESHKEEPER_NODE_RANK is {node}, but MESHKEEPER_NODES is {nodes}: nodes count from 0"
+        )
+    return node * _whole("LOCAL_WORLD_SIZE") + _whole("LOCAL_RANK")
+
+
+def _world_size() -> int:
+    if not per_node_launch():
+        return _whole("WORLD_SIZE")
+    return _whole("MESHKEEPER_NODES") * _whole("LOCAL_WORLD_SIZE")
+
+
+def _whole(name: str) -> int:
+    text = variable(name)
+    if not text:
+        advice = (
+            "A per-node launch needs both MESHKEEPER_NODE_RANK and MESHKEEPER_NODES."
+            if name.startswith("MESHKEEPER")
+            else "Start the script with torchrun, or pass rank and world_size to MeshClient."
+        )
+        raise InvalidConfigError(f"{name} is not set. {advice}")
+    if not re.fullmatch(r"[0-9]{1,20}", text):
+        raise InvalidConfigError(f"{name} is {quoted(text)}; it must be a whole number, from 0")
+    return int(text)

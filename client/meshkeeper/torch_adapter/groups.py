@@ -1,0 +1,211 @@
+"""Building, destroying and carrying over process groups, in torch's own tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+from torch.distributed import distributed_c10d as c10d
+
+from meshkeeper_proto.identity import Identity
+
+from . import backends
+
+# `meshkeeper run` replaces these two, and must not see our own calls.
+_init_process_group = c10d.init_process_group
+_destroy_process_group = c10d.destroy_process_group
+
+_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
+_UNUSED_TAG = 0x4D4B0000
+
+
+def default_group() -> ProcessGroup | None:
+    return c10d._world.default_pg
+
+
+def default_store() -> Store:
+    return c10d._get_default_store()
+
+
+def registered() -> list[ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def is_registered(group: ProcessGroup) -> bool:
+    return group in c10d._world.pg_map
+
+
+def init_default(
+    backend: str, store: Store, rank: int, size: int, connect_timeout: float, timeout: float | None
+) -> None:
+    # A failed attempt moves the counter, and the group must be named "0" on every rank.
+    c10d._world.group_count = 0
+    final = timeout or c10d._get_default_timeout(dist.Backend(backend)).total_seconds()
+    with_gloo = "gloo" in backends.kinds(backend)
+    first = timedelta(seconds=connect_timeout if with_gloo else final)
+    _init_process_group(backend, store=store, rank=rank, world_size=size, timeout=first)
+    set_timeout(c10d._get_default_group(), final)
+
+
+def destroy_default(abort: bool = False) -> None:
+    """Destroy every registered group. `abort` doesn't wait for operations that are under way."""
+    if dist.is_initialized():
+        (c10d._abort_process_group if abort else _destroy_process_group)()
+    # An interrupted start can leave a group that isn't the default one yet.
+    for group in registered():
+        detach(group)
+
+
+def build(
+    identity: Identity,
+    tag: str,
+    store: Store,
+    options: object,
+    description: str | None,
+    connect_timeout: float,
+    timeout: float,
+) -> ProcessGroup:
+    """Build a group under its tag. Only its members call this, and torch's counter stays put."""
+    ranks = list(identity.ranks.sequence())
+    kinds = backends.kinds(identity.backend)
+    # Only Gloo connects here. Others do so at their first operation, under the group's timeout.
+    first = timedelta(seconds=connect_timeout if "gloo" in kinds else timeout)
+    backend_options: Any = backends.build_options(identity, options)
+    if "nccl" in kinds:
+        backend_options._timeout = first
+    with _no_split() as device:
+        made: Any = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            ranks,
+            dist.Backend(identity.backend),
+            store,
+            tag,  # type: ignore[arg-type]
+            backend_options=backend_options,
+            timeout=first,
+            device_id=device if kinds == {"nccl"} else None,
+            group_desc=description,
+        )
+    group: ProcessGroup = made[0]
+    c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    for gloo in _gloo_backends(group):
+        # A member that released the group at once would otherwise fail those still connecting.
+        gloo.barrier().wait()
+        set_timeout(group, timeout)
+    return group
+
+
+@contextmanager
+def _no_split() -> Iterator[torch.device | None]:
+    """Hide the default group's bound device, which is yielded.
+
+    With one, torch splits NCCL groups off the default group, which every rank must join in.
+    """
+    world = c10d._get_default_group()
+    device = world.bound_device_id
+    if device is not None:
+        world.bound_device_id = None
+    try:
+        yield device
+    finally:
+        if device is not None:
+            world.bound_device_id = device
+
+
+def destroy(group: ProcessGroup) -> None:
+    if is_registered(group):
+        tag = c10d._world.pg_to_tag.get(group)
+        _destroy_process_group(group)
+        if not c10d._world.tags_to_pg.get(tag or "", True):
+            del c10d._world.tags_to_pg[tag or ""]
+
+
+def discard(tag: str) -> None:
+    """Remove whatever a failed build has registered."""
+    for group, name in list(c10d._world.pg_names.items()):
+        if name == tag:
+            detach(group)
+
+
+def get_timeout(group: ProcessGroup) -> float:
+    for backend in _backends(group):
+        with suppress(AttributeError, RuntimeError):  # Third-party backends need have no options.
+            return float(backend.options._timeout.total_seconds())
+    return c10d._get_default_timeout(dist.get_backend(group)).total_seconds()
+
+
+def set_timeout(group: ProcessGroup, seconds: float) -> None:
+    for backend in _backends(group):
+        if setter := getattr(backend, "_set_default_timeout", None):
+            setter(timedelta(seconds=seconds))
+
+
+def sever(group: ProcessGroup, gloo_only: bool = False) -> None:
+    """Break a group's connections, from any thread. That frees whoever is blocked on it."""
+    for backend in _backends(group):
+        if isinstance(backend, dist.ProcessGroupGloo):
+            _sever_gloo(backend)
+        elif not gloo_only and hasattr(backend, "abort"):
+            with suppress(RuntimeError):
+                backend.abort()
+
+
+def _sever_gloo(gloo: Any) -> None:
+    """Gloo's abort() does nothing, but a receive that times out closes all of its context's pairs.
+
+    The tag picks the context. A peer that is dead fails the receive without that effect.
+    """
+    buffer = [torch.empty(1, dtype=torch.uint8, device="cpu")]
+    for context in range(max(1, len(gloo.options._devices))):
+        for peer in range(gloo.size()):
+            try:
+                if peer != gloo.rank():
+                    gloo.recv(buffer, peer, _UNUSED_TAG + context).wait(timedelta(milliseconds=1))
+            except RuntimeError:
+                continue
+
+
+@dataclass(frozen=True)
+class Detached:
+    """A working group that is out of torch's tables, where destroying the default group misses it."""
+
+    group: ProcessGroup
+    entries: dict[str, Any]
+
+
+def detach(group: ProcessGroup) -> Detached:
+    world = c10d._world
+    tables = {name: getattr(world, name) for name in _TABLES}
+    entries = {name: table.pop(group) for name, table in tables.items() if group in table}
+    for tag in ("", entries.get("pg_to_tag", "")):
+        if group in world.tags_to_pg.get(tag, ()):
+            world.tags_to_pg[tag].remove(group)
+    world.pg_coalesce_state.pop(group, None)
+    if "pg_names" in entries:
+        c10d._unregister_process_group(entries["pg_names"])  # type: ignore[attr-defined]
+    return Detached(group, entries)
+
+
+def attach(detached: Detached) -> None:
+    group, world = detached.group, c10d._world
+    for name, entry in detached.entries.items():
+        getattr(world, name)[group] = entry
+    for tag in ("", detached.entries["pg_to_tag"]):
+        world.tags_to_pg.setdefault(tag, []).append(group)
+    c10d._register_process_group(detached.entries["pg_names"], group)  # type: ignore[attr-defined]
+
+
+def _backends(group: ProcessGroup) -> list[Any]:
+    found = {id(b): b for b in (group._get_backend(device) for device in group._device_types)}
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
+    return [getattr(backend, "wrapped_pg", backend) for backend in found.values()]
+
+
+def _gloo_backends(group: ProcessGroup) -> list[Any]:
+    return [backend for backend in _backends(group) if isinstance(backend, dist.ProcessGroupGloo)]

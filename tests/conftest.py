@@ -1,0 +1,32 @@
+import fcntl
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import Ranks
+from tests.support.servers import Server
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path / "server") as running:
+        yield running
+
+
+@pytest.fixture
+def cores():
+    """Test runs that share a machine take turns with their ranks."""
+    with (Path(tempfile.gettempdir()) / "meshkeeper-tests.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture
+def ranks(cores, tmp_path, request):
+    """Starts real ranks. If the test also has a `server`, they are given its address."""
+    env = {}
+    if "server" in request.fixturenames:
+        env["MESHKEEPER_ADDRESS"] = request.getfixturevalue("server").address
+    with Ranks(tmp_path / "ranks", env) as launcher:
+        yield launcher
