@@ -28,7 +28,7 @@ class Task(Generic[Result]):
         self._errors: list[Exception] = []
 
     def run(self, stop: Callable[[], MeshkeeperError | None]) -> Result:
-        """Return the call's result, or raise what `stop` returns first. The caller holds the lock."""
+        """Return the result, or raise what `stop` returns first. The caller holds the lock."""
         thread = threading.Thread(target=self._work, name="meshkeeper-build", daemon=True)
         try:
             thread.start()

@@ -281,7 +281,7 @@ class MeshClient:
     ) -> Membership:
         if job is None:
             raise InvalidConfigError(
-                "the client doesn't know its job: pass job=, set MESHKEEPER_JOB, or get a mesh first"
+                "the client has no job: pass job=, set MESHKEEPER_JOB, or get a mesh first"
             )
         addresses = self._addresses or settings.addresses(None)
         world = None
@@ -297,7 +297,7 @@ class MeshClient:
             raise MeshkeeperError(f"the recovery of {job} hasn't finished: call recover() again")
         if self._job not in (None, job) or self._addresses not in (None, addresses):
             raise InvalidConfigError(
-                f"this process belongs to {job} at {','.join(addresses)}, and to one job at a time. "
+                f"this process belongs to {job} at {','.join(addresses)}; one job at a time. "
                 "Close its other clients first."
             )
 

@@ -63,7 +63,7 @@ class Held:
         return entry
 
     def check_distinct(self, device: str, fitted: Mesh, identities: Sequence[Identity]) -> None:
-        """Refuse a mesh that torch, whole or sliced, would take for a held one with other groups."""
+        """Refuse a mesh, or a slice, that torch would take for a held one with other groups."""
         mine = dict(zip(_axes(fitted), identities, strict=False))
         for other in self.meshes.values():
             if other.device != device or other.fitted.ranks != fitted.ranks:

@@ -214,7 +214,8 @@ class Membership:
         def build() -> ProcessGroup:
             assert self._store is not None
             if self._store_is_blocked:  # An abandoned build still waits on its connection.
-                self._store, self._store_is_blocked = self._store.clone(), False
+                self._store = self._store.clone()  # type: ignore[attr-defined]
+                self._store_is_blocked = False
             store = PrefixStore(f"meshkeeper/{step.instance}", self._store)
             return groups.build(
                 identity, step.tag, store, want.options, want.description, connect_timeout, timeout

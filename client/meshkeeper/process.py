@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Process:
     def __init__(self) -> None:
         self.turn = threading.RLock()
-        """Held for all that may wait. A hit does without it, and so never waits behind a request."""
+        """Held for all that may wait. A hit does without it, so no request holds it up."""
         self.clients: list[MeshClient] = []
         """The open ones, oldest first."""
         self.membership: Membership | None = None
@@ -40,7 +40,7 @@ def current() -> Process:
 def _after_fork() -> None:
     global _current
     if _current.membership:
-        # Leaked on purpose: freeing gRPC's or Gloo's objects here would act on the parent's sockets.
+        # Leaked on purpose: freeing gRPC's or Gloo's objects would act on the parent's sockets.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current.membership))
     _current = Process()
 

@@ -127,7 +127,7 @@ def choose(
         held = candidate.held
         if not candidate.in_doubt and (measured := traffic.measure(held.group)):
             offer = [held.instance, measured.collectives, measured.balance]
-            store.append(f"offers/{held.identity.key}", json.dumps(offer) + "\n")
+            store.append(f"offers/{held.identity.key}", json.dumps(offer) + "\n")  # type: ignore[attr-defined]
     for generation in stores_up:
         store.set(f"store-up/{generation}", "")
     rendezvous.barrier(store, "offered", world_size)

@@ -45,7 +45,8 @@ class AccessDeniedError(MeshkeeperError):
     """A token or a certificate was refused."""
 
 
-KINDS = {cls.__name__: cls for cls in (MeshkeeperError, *MeshkeeperError.__subclasses__())}
+_CLASSES: list[type[MeshkeeperError]] = [MeshkeeperError, *MeshkeeperError.__subclasses__()]
+KINDS = {cls.__name__: cls for cls in _CLASSES}
 
 
 def error_of_kind(kind: str, message: str) -> MeshkeeperError:

@@ -103,7 +103,7 @@ class Launch:
         return log.read_text(errors="replace") if log.exists() else ""
 
     def results(self, dead=(), timeout=120):
-        """Each rank's return value, in order. Those in `dead` must have been killed; None for them."""
+        """Each rank's return value, in order. Those in `dead` must be killed, and give None."""
         expected = {rank: -signal.SIGKILL if rank in dead else 0 for rank in self.processes}
 
         def over():
@@ -151,7 +151,7 @@ class Ranks:
                 launch.kill(rank)
 
     def start(self, function, world_size=4, only=None, env=None):
-        """Start the ranks of a world, or `only` some. `env` is a dict, or a function of the rank."""
+        """Start the ranks of a world, or `only` some. `env` is a dict or a function of rank."""
         number, port = len(self._launches), free_port()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("MESHKEEPER_")}
         processes, stems = {}, {}

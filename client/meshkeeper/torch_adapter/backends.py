@@ -25,9 +25,9 @@ from meshkeeper_proto.text import quoted
 _NOT_OPTIONS = {"backend", "group_name", "group_desc", "split_color", "comm_name"}
 
 
-def parse_device(device: object) -> torch.device:
+def parse_device(device: Any) -> torch.device:
     try:
-        return torch.device(device)  # type: ignore[arg-type]
+        return torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise InvalidConfigError(f"{quoted(device)} is no device: {error}") from None
 
@@ -148,7 +148,7 @@ def _nccl_fields(options: object) -> dict[str, object]:
 def _nccl_options(values: Mapping[str, object]) -> Any:
     if not dist.is_nccl_available():
         raise InvalidMeshError(f"torch {torch.__version__} was built without NCCL")
-    options = c10d.ProcessGroupNCCL.Options()  # type: ignore[attr-defined]
+    options = c10d.ProcessGroupNCCL.Options()
     for name, value in values.items():
         owner = options if hasattr(options, name) else options.config
         try:

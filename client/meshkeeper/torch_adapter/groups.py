@@ -15,7 +15,9 @@ from torch.distributed import distributed_c10d as c10d
 
 from meshkeeper_proto.identity import Identity
 
-from . import backends
+from . import backends, private_names
+
+private_names.require(private_names.CLIENT)
 
 # `meshkeeper run` replaces these two, and must not see our own calls.
 _init_process_group = c10d.init_process_group
@@ -173,7 +175,7 @@ def _sever_gloo(gloo: Any) -> None:
 
 @dataclass(frozen=True)
 class Detached:
-    """A working group that is out of torch's tables, where destroying the default group misses it."""
+    """A working group out of torch's tables, so that destroying the default group spares it."""
 
     group: ProcessGroup
     entries: dict[str, Any]
