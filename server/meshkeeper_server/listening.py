@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 
 from meshkeeper_proto.errors import InvalidConfigError
@@ -16,3 +17,20 @@ def split_address(flag: str, address: str) -> tuple[str, int]:
     if not match or int(match[2]) > 65535:
         raise InvalidConfigError(f"{flag} {quoted(address)} is not HOST:PORT")
     return match[1] or "0.0.0.0", int(match[2])
+
+
+def is_wildcard(host: str) -> bool:
+    address = _ip_address(host)
+    return address is not None and address.is_unspecified
+
+
+def is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None

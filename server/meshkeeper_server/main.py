@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from meshkeeper_proto.errors import MeshkeeperError
 
-from . import serve, sidecar
+from . import options, serve, sidecar
 from .store import StoreError
 
 
@@ -20,13 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=version("meshkeeper"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module, text in (
-        ("serve", serve, "run a coordinator"),
-        ("sidecar", sidecar, "relay a pod's workers to the coordinator"),
+    for name, add_arguments, run, text in (
+        ("serve", options.add_arguments, serve.run, "run a coordinator"),
+        ("sidecar", sidecar.add_arguments, sidecar.run, "relay a pod's workers to the coordinator"),
     ):
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        add_arguments(command)
+        command.set_defaults(run=run)
     args = parser.parse_args(argv)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:

@@ -7,25 +7,25 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Sequence
+import socket
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from meshkeeper_proto.dialing import DEFAULT_ADDRESS, KEEPALIVE_OPTIONS, MESSAGE_SIZE_OPTIONS
+from meshkeeper_proto.dialing import KEEPALIVE_OPTIONS, MESSAGE_SIZE_OPTIONS
 from meshkeeper_proto.errors import CoordinatorUnavailableError, InvalidConfigError
-from meshkeeper_proto.mesh import Mesh
-from meshkeeper_proto.meshfile import read_mesh_file
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import add_CoordinatorServicer_to_server
 
-from .core.state import Timing
-from .listening import split_address
+from .listening import is_loopback, is_wildcard
 from .metrics import Metrics
+from .options import Options
 from .probes import serve_probes
+from .retention import expire_jobs
 from .service import Service
+from .statuses import TokenGate
 from .store import LeadershipLostError, Store, open_store
 from .term import Term
 
@@ -46,51 +46,55 @@ _SERVER_OPTIONS: list[tuple[str, Any]] = [
 ]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (%(default)s)")
-    add("--metrics", default="127.0.0.1:7471", metavar="HOST:PORT", help="HTTP (%(default)s)")
-    add("--advertise", metavar="HOST:PORT", help="where standbys send clients (as --listen)")
-    add("--store", default="sqlite:meshkeeper.db", metavar="URL", help="(%(default)s)")
-    add("--meshes", metavar="FILE", help="a mesh file to apply on becoming the leader")
-
-
 def run(args: argparse.Namespace) -> int:
-    asyncio.run(_serve(args))
+    options = Options.from_arguments(args)
+    if warning := exposure(options):
+        log.warning("%s", warning)
+    asyncio.run(_serve(options))
     return 0
 
 
-async def _serve(args: argparse.Namespace) -> None:
+def exposure(options: Options) -> str:
+    """What the options leave open to the network, if anything."""
+    if is_loopback(options.host):
+        return ""
+    where = f"listening on {options.host}"
+    if not options.tokens.required and not (options.tls and options.tls.is_mutual):
+        return (
+            f"{where} without authentication: anyone who can reach the port can join, read and "
+            "delete every job. Pass --token-file."
+        )
+    if options.tls is None:
+        return f"{where} without TLS: tokens cross the network as plain text. Pass --tls-cert."
+    return ""
+
+
+async def _serve(options: Options) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    host, port = split_address("--listen", args.listen)
-    meshes = read_mesh_file(args.meshes) if args.meshes else []
     async with contextlib.AsyncExitStack() as stack:
-        store = open_store(args.store)
+        store = open_store(options.store, options.etcd)
         stack.push_async_callback(store.close)
-        service, metrics = Service(store), Metrics()
-        server = grpc.aio.server(options=_SERVER_OPTIONS)
-        checks = health.aio.HealthServicer()
-        add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        names = (_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, server)
-        address = f"{host}:{_bind(server, host, port)}"
+        service, metrics = Service(store, options.tokens), Metrics()
+        server = await _grpc_server(service, options)
+        port = _bind(server, options)
 
         def ready() -> bool:
-            return service.term is not None or bool(store.leader())
+            return (service.term is not None and store.leading()) or bool(store.leader())
 
-        probes = stack.enter_context(serve_probes(args.metrics, metrics.registry, ready))
+        probes = stack.enter_context(serve_probes(options.metrics, metrics.registry, ready))
         await server.start()
         stack.push_async_callback(server.stop, 0.2)
-        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        print(f"listening on {address}, metrics on {probes}", flush=True)
+        print(f"listening on {options.host}:{port}, metrics on {probes}", flush=True)
 
-        leading = asyncio.create_task(
-            _lead(store, service, metrics, args.advertise or address, meshes)
-        )
+        host = socket.gethostname() if is_wildcard(options.host) else options.host
+        advertise = options.advertise or f"{host}:{port}"
+        leading = asyncio.create_task(_lead(store, service, metrics, advertise, options))
         leading.add_done_callback(lambda _: stop.set())
+        stack.callback(asyncio.create_task(options.tokens.follow()).cancel)
+        if options.tls:
+            stack.callback(asyncio.create_task(options.tls.follow()).cancel)
         await stop.wait()
         if service.term:
             with contextlib.suppress(CoordinatorUnavailableError, asyncio.TimeoutError):
@@ -98,34 +102,57 @@ async def _serve(args: argparse.Namespace) -> None:
         leading.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await leading
+        # Before the ports close, which takes a while: a standby is waiting for this.
+        await store.close()
         log.info("stopped")
 
 
-def _bind(server: grpc.aio.Server, host: str, port: int) -> int:
+async def _grpc_server(service: Service, options: Options) -> grpc.aio.Server:
+    gates = [TokenGate(options.tokens)] if options.tokens.required else []
+    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=gates)
+    add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
+    checks = health.aio.HealthServicer()
+    await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = (_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+def _bind(server: grpc.aio.Server, options: Options) -> int:
+    address = f"{options.host}:{options.port}"
     try:
-        return server.add_insecure_port(f"{host}:{port}")
+        if options.tls:
+            return server.add_secure_port(address, options.tls.credentials)
+        return server.add_insecure_port(address)
     except RuntimeError as error:
         raise InvalidConfigError(
-            f"can't listen on {host}:{port}: the port is in use, or the host isn't this machine. "
+            f"can't listen on {address}: the port is in use, or the host isn't this machine. "
             "Choose another with --listen."
         ) from error
 
 
 async def _lead(
-    store: Store, service: Service, metrics: Metrics, advertise: str, meshes: Sequence[Mesh]
+    store: Store, service: Service, metrics: Metrics, advertise: str, options: Options
 ) -> None:
     while True:
         await store.campaign(advertise)
+        expiry = None
         try:
-            term = await Term.start(store, metrics, Timing())
-            term.core.apply(meshes, term.now())
+            term = await Term.start(store, metrics, options.timing)
+            term.core.apply(options.meshes, term.now())
             service.term = term
             metrics.lead(term.core, term.now)
             log.info("leading, with %d stored jobs", len(term.core.records))
+            if options.retention:
+                kept = {mesh.job for mesh in options.meshes}
+                expiry = asyncio.create_task(expire_jobs(term, options.retention, kept))
             await term.run()
         except LeadershipLostError as error:
             log.warning("%s", error)
         finally:
             service.term = None
             metrics.stand_by()
+            if expiry:
+                expiry.cancel()
         log.warning("no longer leading")

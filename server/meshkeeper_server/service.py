@@ -4,64 +4,66 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Container, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
 from meshkeeper_proto import codec, errors
-from meshkeeper_proto.dialing import ERROR_METADATA, LEADER_METADATA
 from meshkeeper_proto.limits import MAX_MESHES_PER_APPLY
 from meshkeeper_proto.text import check_job_name, check_mesh_name, job_of
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from . import views
+from . import backup, views
+from .archive import MAX_ARCHIVE_BYTES
 from .core.state import Job
+from .statuses import Context, abort
 from .store.base import Store
 from .stream import Stream
 from .term import Term
+from .tokens import Caller, Tokens
 
 log = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext[Any, Any]
-Scope = Container[str] | None
 Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 256 << 10
-_CODES = {
-    errors.InvalidMeshError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.InvalidConfigError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.MeshNotFoundError: grpc.StatusCode.NOT_FOUND,
-    errors.AccessDeniedError: grpc.StatusCode.PERMISSION_DENIED,
-    errors.CoordinatorUnavailableError: grpc.StatusCode.UNAVAILABLE,
-}
 
 
 class Service:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, tokens: Tokens) -> None:
         self.term: Term | None = None
         self._store = store
+        self._tokens = tokens
 
     async def Work(self, _: AsyncIterator[pb.WorkerBatch], context: Context) -> None:
-        async with self._call(context) as (term, scope):
-            stream = Stream(scope, context.write)
-            term.open(stream)
-            reader = asyncio.create_task(_read(term, stream, context))
-            try:
-                if error := await stream.ended:
-                    raise error
-            finally:
-                reader.cancel()
-                term.close(stream)
+        async with self._call(context) as (term, caller):
+            stream = Stream(caller.scope, context.write)
+            # Not a refusal: the client reconnects, by when it may have a new token to show.
+            outdated = errors.CoordinatorUnavailableError("the token was revoked or changed")
+            with self._tokens.watch(caller, partial(stream.end, outdated)):
+                # A sidecar waits for these before it writes.
+                await context.send_initial_metadata(())
+                term.open(stream)
+                reader = asyncio.create_task(_read(term, stream, context))
+                try:
+                    if error := await stream.ended:
+                        raise error
+                finally:
+                    reader.cancel()
+                    term.close(stream)
 
     async def Apply(self, request: pb.ApplyRequest, context: Context) -> pb.ApplyResponse:
-        async with self._call(context) as (term, _):
+        async with self._call(context) as (term, caller):
             if len(request.meshes) > MAX_MESHES_PER_APPLY:
                 raise errors.InvalidMeshError(
                     f"{len(request.meshes)} meshes at once; the limit is {MAX_MESHES_PER_APPLY}"
                 )
+            for mesh in request.meshes:
+                caller.require(check_mesh_name(mesh.name))
             codec.check_total_ranks(mesh.ranks for mesh in request.meshes)
             meshes = await asyncio.to_thread(lambda: [codec.read_mesh(m) for m in request.meshes])
             response = pb.ApplyResponse()
@@ -76,80 +78,106 @@ class Service:
             return response
 
     async def ListJobs(self, request: pb.ListRequest, context: Context) -> None:
-        async for page in self._list(request, context, lambda job: [views.summary(job)]):
-            await context.write(pb.JobPage(jobs=page))
+        await self._list(
+            request, context, lambda job: [views.summary(job)], lambda p: pb.JobPage(jobs=p)
+        )
 
     async def ListMeshes(self, request: pb.ListRequest, context: Context) -> None:
-        async for page in self._list(request, context, views.meshes):
-            await context.write(pb.MeshPage(meshes=page))
+        await self._list(request, context, views.meshes, lambda p: pb.MeshPage(meshes=p))
 
     async def ListGroups(self, request: pb.ListRequest, context: Context) -> None:
-        async for page in self._list(request, context, views.groups):
-            await context.write(pb.GroupPage(groups=page))
+        await self._list(request, context, views.groups, lambda p: pb.GroupPage(groups=p))
 
     async def ListWorkers(self, request: pb.ListRequest, context: Context) -> None:
-        async for page in self._list(request, context, views.workers):
-            await context.write(pb.WorkerPage(workers=page))
+        await self._list(request, context, views.workers, lambda p: pb.WorkerPage(workers=p))
 
     async def GetMesh(self, request: pb.NameRequest, context: Context) -> pb.MeshVersion:
-        async with self._call(context) as (term, scope):
-            stored = term.core.mesh(check_mesh_name(request.name), scope)
+        async with self._call(context) as (term, caller):
+            stored = term.core.mesh(caller.require(check_mesh_name(request.name)), caller.scope)
             await term.settled({stored.mesh.job})
             return codec.write_mesh_version(stored)
 
     async def DescribeJob(self, request: pb.NameRequest, context: Context) -> pb.JobDescription:
-        async with self._call(context) as (term, scope):
-            job = term.core.view(check_job_name(request.name), term.now(), scope)
+        async with self._call(context) as (term, caller):
+            name = caller.require(check_job_name(request.name))
+            job = term.core.view(name, term.now(), caller.scope)
             description = views.description(job)
             await term.settled({job.name})
             return description
 
     async def DeleteMesh(self, request: pb.NameRequest, context: Context) -> pb.DeleteResponse:
-        async with self._call(context) as (term, scope):
-            term.core.delete_mesh(check_mesh_name(request.name), term.now(), scope)
+        async with self._call(context) as (term, caller):
+            name = caller.require(check_mesh_name(request.name))
+            term.core.delete_mesh(name, term.now(), caller.scope)
             await term.settled({job_of(request.name)})
             return pb.DeleteResponse()
 
     async def DeleteJob(self, request: pb.NameRequest, context: Context) -> pb.DeleteResponse:
-        async with self._call(context) as (term, scope):
-            term.core.delete_job(check_job_name(request.name), term.now(), scope)
+        async with self._call(context) as (term, caller):
+            name = caller.require(check_job_name(request.name))
+            term.core.delete_job(name, term.now(), caller.scope)
             await term.settled({request.name})
             return pb.DeleteResponse()
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this coordinator can't export")
+        async with self._call(context) as (term, caller):
+            caller.require_operator("export")
+            data = await backup.export_jobs(term, self._store)
+            for start in range(0, len(data), _PAGE_BYTES):
+                self._caller(context).require_operator("export")
+                await context.write(pb.ArchivePiece(data=data[start : start + _PAGE_BYTES]))
 
-    async def Import(self, _: AsyncIterator[pb.ArchivePiece], context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this coordinator can't import")
+    async def Import(
+        self, pieces: AsyncIterator[pb.ArchivePiece], context: Context
+    ) -> pb.ImportResponse:
+        async with self._call(context) as (term, caller):
+            caller.require_operator("import")
+            data = bytearray()
+            async for piece in pieces:
+                self._caller(context).require_operator("import")
+                data += piece.data
+                if len(data) > MAX_ARCHIVE_BYTES:
+                    raise errors.InvalidConfigError(
+                        f"an archive is limited to {MAX_ARCHIVE_BYTES >> 20} MiB"
+                    )
+            self._caller(context).require_operator("import")
+            return pb.ImportResponse(jobs=await backup.import_jobs(term, bytes(data)))
 
     async def _list(
-        self, request: pb.ListRequest, context: Context, items: Callable[[Job], Iterable[Item]]
-    ) -> AsyncIterator[list[Item]]:
-        async with self._call(context) as (term, scope):
+        self,
+        request: pb.ListRequest,
+        context: Context,
+        items: Callable[[Job], Iterable[Item]],
+        page_of: Callable[[list[Item]], Message],
+    ) -> None:
+        async with self._call(context) as (term, caller):
             core = term.core
             if request.job:
-                names = [check_job_name(request.job)]
+                names = [caller.require(check_job_name(request.job))]
             else:
-                names = sorted(n for n in {*core.records, *core.active} if not scope or n in scope)
-            snapshots = [items(core.view(name, term.now(), scope)) for name in names]
+                names = sorted(filter(caller.may_use, {*core.records, *core.active}))
+            snapshots = [items(core.view(name, term.now(), caller.scope)) for name in names]
             await term.settled(set(names))
-        for page in _pages(item for snapshot in snapshots for item in snapshot):
-            yield page
+            for page in _pages(item for snapshot in snapshots for item in snapshot):
+                if self._caller(context) != caller:
+                    raise errors.CoordinatorUnavailableError("the token has changed")
+                await context.write(page_of(page))
+
+    def _caller(self, context: Context) -> Caller:
+        """A stream asks again for each message, because its token may have been revoked."""
+        return self._tokens.caller(context.invocation_metadata())
 
     @asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[tuple[Term, Scope]]:
+    async def _call(self, context: Context) -> AsyncIterator[tuple[Term, Caller]]:
         """Every call runs in this."""
         try:
+            caller = self._caller(context)
             if self.term is None:
                 problem = self._store.problem() or "this coordinator doesn't lead"
                 raise errors.CoordinatorUnavailableError(problem)
-            yield self.term, None
+            yield self.term, caller
         except errors.MeshkeeperError as error:
-            metadata = [(ERROR_METADATA, type(error).__name__)]
-            if leader := self._store.leader():
-                metadata.append((LEADER_METADATA, leader))
-            code = _CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
-            await context.abort(code, str(error), tuple(metadata))
+            await abort(context, error, self._store.leader())
 
 
 async def _read(term: Term, stream: Stream, context: Context) -> None:

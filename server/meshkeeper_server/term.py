@@ -14,7 +14,7 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from . import records
 from .core.coordinator import Coordinator
-from .core.durable import JobRecord
+from .core.durable import JobRecord, Write
 from .core.state import Effects, Timing
 from .metrics import Metrics
 from .store.base import LeadershipLostError, Store, StoreError
@@ -109,6 +109,13 @@ class Term:
                 if error := await asyncio.shield(commit.outcome):
                     raise error
                 return
+
+    def adopt(self, record: JobRecord, writes: Iterable[Write]) -> None:
+        """Take in an imported job, of which nothing is stored yet. `writes` store it."""
+        self._flush()
+        self.core.restore(record, self.now())
+        self._queued.add(record.name, Effects(list(writes)))
+        self._has_queued.set()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ..base import Batch, LeadershipLostError, StoreError
 from .client import Cluster, EtcdAccess
-from .election import Election
+from .election import Election, Lease
 from .layout import Layout
 from .writer import Writer
 
@@ -35,6 +36,7 @@ class EtcdStore:
         while True:
             if writer := await self._run(lambda: self._stand(advertise)):
                 self._writer = writer
+                _attend(writer.lease)
                 return
 
     async def deposed(self) -> None:
@@ -92,3 +94,9 @@ class EtcdStore:
                 self._election.resign()
         self._cluster.close()
         self._thread.shutdown()
+
+
+def _attend(lease: Lease) -> None:
+    if lease.held():
+        lease.attended = time.monotonic()
+        asyncio.get_running_loop().call_later(1, _attend, lease)

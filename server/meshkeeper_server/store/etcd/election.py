@@ -1,6 +1,7 @@
 """Who leads: the coordinator whose lease holds the leader key.
 
-Leases are renewed on threads, so a busy event loop doesn't cost a coordinator its term.
+Leases are renewed on threads, so a busy event loop doesn't cost a coordinator its term. One that
+is stuck for good does.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from .layout import Layout, created_at, found, put
 
 # Long enough to outlast an election inside etcd, which takes up to 2 s by default.
 LEASE_SECONDS = 4
+STUCK_SECONDS = 60.0
 _RENEW_SECONDS = 0.5
 _CALL_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
@@ -44,6 +46,8 @@ class Lease:
     def __init__(self, revision: int, expires: float) -> None:
         self.revision = revision
         """At which the leader key was created. Every write compares it."""
+        self.attended = time.monotonic()
+        """When the event loop last showed that it runs."""
         self._expires = expires
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -52,6 +56,8 @@ class Lease:
     def held(self) -> bool:
         if time.monotonic() >= self._expires:
             self.end("its lease in etcd ran out")
+        elif time.monotonic() > self.attended + STUCK_SECONDS:
+            self.end(f"it was stuck for {STUCK_SECONDS:g} s")
         return not self._ended.is_set()
 
     def extend(self, expires: float) -> None:
