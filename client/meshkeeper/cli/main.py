@@ -18,8 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(words[1:])
     _prepare_process()
     try:
-        status = _operate(words)
-        sys.stdout.flush()
+        return _operate(words)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except OSError as error:
@@ -29,7 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 128 + signal.SIGPIPE
         print(f"meshkeeper: {error}", file=sys.stderr)
         return 1
-    return status
 
 
 def _operate(words: list[str]) -> int:
@@ -44,6 +42,8 @@ def _operate(words: list[str]) -> int:
     except MeshkeeperError as error:
         print(f"{type(error).__name__}: {safe_lines(str(error))}", file=sys.stderr)
         return 1
+    finally:
+        sys.stdout.flush()
 
 
 def _prepare_process() -> None:
