@@ -63,7 +63,6 @@ def number(title: str, description: str, expression: str) -> stat.Panel:
         .text_mode(style.BigValueTextMode.VALUE)
         .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.THRESHOLDS))
         .thresholds(steps("blue"))
-        .decimals(0)
         .no_value("-")
         .span(4)
         .height(4)
@@ -175,7 +174,7 @@ ROWS: dict[str, list[Any]] = {
     "Reuse": [
         counts(
             "Groups built",
-            "Since the leader took over, each group counted once.",
+            "Since the leader took over, each counted once, default groups aside.",
             {"{{training_job}}": gauge("groups_built_total")},
         ).span(12),
         counts(

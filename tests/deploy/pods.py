@@ -56,13 +56,13 @@ class Container:
                 command, env=self.env, cwd=log.parent, stdout=output, stderr=output
             )
 
-    def await_(self, condition, timeout=120):
+    def await_(self, condition):
         def check():
             value = condition()
             assert value or self.process.poll() is None, self.log.read_text()
             return value
 
-        return wait_until(check, timeout)
+        return wait_until(check)
 
     def exec(self, *command, **env):
         return subprocess.run(

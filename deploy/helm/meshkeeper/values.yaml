@@ -11,14 +11,14 @@ image:
 #     dims: [{name: dp, size: -1}, {name: tp, size: 2}]
 meshes: []
 
-# Forget a job after it has been idle for this long, such as 30d. Empty: the server's default.
+# Forget a job after it has been idle for this long, such as 30d. Empty: never.
 retention: ""
 
 # With no endpoints, one coordinator keeps its state in SQLite on the volume below.
 etcd:
   # Each HOST:PORT.
   endpoints: []
-  # Keeps installations that share an etcd apart. Empty: the server's default.
+  # Keeps installations that share an etcd apart. Empty: meshkeeper.
   prefix: ""
   # Coordinators: one leader, and standbys.
   replicas: 3
