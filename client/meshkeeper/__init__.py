@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from meshkeeper_proto import set_grpc_defaults
 from meshkeeper_proto.errors import (
     AccessDeniedError,
     CoordinatorUnavailableError,
@@ -47,4 +48,6 @@ _LAZY = {"MeshClient": ".client", "audit": ".run", "share": ".run"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "MeshClient":
+        set_grpc_defaults()  # An audit takes them out of the environment.
     return getattr(import_module(_LAZY[name], __name__), name)

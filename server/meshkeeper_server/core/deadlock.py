@@ -21,7 +21,7 @@ def review(job: Job, generation: Generation) -> int:
     cleared: set[Group] = set()
     for group in awaited:
         while group.waiting and (cycle := _find_cycle(generation, group, cleared)):
-            _fail(job, cycle, _mismatch(job, cycle))
+            _fail(job, cycle, _failed_build(cycle) or _mismatch(job, cycle))
     return len(generation.open) + sum(len(group.members) for group in awaited)
 
 
@@ -32,7 +32,18 @@ def _check_members(job: Job, generation: Generation, group: Group) -> None:
     if group.building and (unbuilt := [w for w in gone if w.groups.get(group) not in built]):
         grants.spoil(job, generation, group, _lost(job, generation, group, unbuilt))
     if group.waiting and gone:
-        _fail(job, list(group.waiting.values()), _lost(job, generation, group, gone))
+        waiters = list(group.waiting.values())
+        error = _shared_cause(group, waiters[0], gone) or _lost(job, generation, group, gone)
+        _fail(job, waiters, error)
+
+
+def _shared_cause(group: Group, first: Worker, gone: list[Worker]) -> MeshkeeperError | None:
+    """If they waited with the others and left only after an error, that names the real culprit."""
+    assert first.request
+    since = first.request.since
+    failures = [w.failed for w in gone if w.failed and group in w.failed.groups]
+    together = len(failures) == len(gone) and all(failed.at >= since for failed in failures)
+    return failures[0].error if together else None
 
 
 def _fail(job: Job, workers: list[Worker], error: MeshkeeperError) -> None:
@@ -40,9 +51,6 @@ def _fail(job: Job, workers: list[Worker], error: MeshkeeperError) -> None:
 
 
 def _lost(job: Job, generation: Generation, group: Group, gone: list[Worker]) -> MeshkeeperError:
-    earlier = [w.failed.error for w in gone if w.failed and group in w.failed.groups]
-    if len(earlier) == len(gone):
-        return earlier[0]  # They only left because of this error, which names the real cause.
     lines = explain.capped((f"{w} {explain.absence(w)}" for w in gone), len(gone))
     if first := next(iter(group.waiting.values()), None):
         assert first.request
@@ -84,6 +92,13 @@ def _find_cycle(generation: Generation, start: Group, cleared: set[Group]) -> li
 def _busy_members(generation: Generation, group: Group) -> Iterator[Worker]:
     seats, waiting = generation.seats, group.waiting
     return (seats[r] for r in group.members if r not in waiting and seats[r].request)
+
+
+def _failed_build(cycle: list[Worker]) -> MeshkeeperError | None:
+    """The real cause, if some members ask for a group again while others have gone on."""
+    return next(
+        (w.request.head.spoiled for w in cycle if w.request and w.request.head.spoiled), None
+    )
 
 
 def _mismatch(job: Job, cycle: list[Worker]) -> GroupMismatchError:

@@ -105,8 +105,13 @@ def spoil(job: Job, generation: Generation, group: Group, error: MeshkeeperError
     if group.spoiled is None:
         group.spoiled = error
         job.note_error(error)
+        unfinished = ((group.granted, Phase.BUILDING), (group.granted, Phase.FAILED))
         for rank in group.members:
-            _tell_spoiled(job, generation, generation.seats[rank], group)
+            worker = generation.seats[rank]
+            _tell_spoiled(job, generation, worker, group)
+            # The rest of its request would only stand in the way of a quicker member's retry.
+            if worker.request and worker.groups.get(group) in unfinished:
+                fail(job, worker, error)
 
 
 def withdraw(job: Job, generation: Generation, worker: Worker) -> None:
@@ -128,7 +133,7 @@ def fail(job: Job, worker: Worker, error: MeshkeeperError) -> None:
     request = worker.request
     assert request
     cancel(worker)
-    worker.failed = Failed(request.id, error, tuple(group for group, _ in request.wants))
+    worker.failed = Failed(request.id, error, tuple(group for group, _ in request.wants), job.now)
     job.refuse(worker, request.id, error)
 
 
@@ -167,8 +172,7 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
         worker = queue.pop()
         assert worker.request
         group, consumed = worker.request.wants[0]
-        if consumed < group.granted and group.spoiled is None:
-            # Some member was already granted this instance, and may be building it.
+        if _already_granted(group, consumed):
             grant(worker, group, Grant(group.identity.key, group.tag, group.granted - 1))
             continue
         fault = group.fault
@@ -190,6 +194,14 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
     for worker, fault in faulted:
         fail_together(job, [worker], fault)
     job.unreviewed = True
+
+
+def _already_granted(group: Group, consumed: int) -> bool:
+    """Whether other members have the instance that a worker lacks, and may be building it.
+
+    They won't ask again. This worker timed out just then, or a dying leader told only them.
+    """
+    return consumed < group.granted and group.spoiled is None
 
 
 def _learn(

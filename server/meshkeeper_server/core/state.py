@@ -102,6 +102,7 @@ class Failed:
     request: int
     error: MeshkeeperError
     groups: tuple[Group, ...]
+    at: float
 
 
 @dataclass(eq=False, slots=True)

@@ -1,0 +1,87 @@
+"""The real core and record layout, on a simulated disk that is slow and outlives crashes."""
+
+from meshkeeper_server import records
+from meshkeeper_server.core.coordinator import Coordinator
+from meshkeeper_server.core.durable import Roster
+from meshkeeper_server.core.state import Timing
+
+_TICK_SECONDS = 0.5
+
+
+class Leader:
+    def __init__(self, world):
+        self.world = world
+        self.disk = {}
+        self.rosters = {}
+        """The workers' ids of every generation that was ever stored."""
+        self.core = None
+        self._streams = []
+        self._busy_until = 0.0
+
+    def start(self):
+        if self.core is None:
+            self.core = Coordinator(self.stored().values(), self.world.clock.now, Timing())
+            self._busy_until = 0.0
+            self._tick(self.core)
+
+    def crash(self, downtime, noticed_within):
+        if self.core:
+            self.core = None
+            for stream in self._streams:
+                stream.cut(noticed_within)
+            self._streams = []
+            self.world.clock.after(downtime, self.start)
+
+    def stored(self):
+        return records.decode(self.disk)
+
+    def write(self, writes):
+        batch = records.encode(writes)
+        self.disk = {k: v for k, v in self.disk.items() if not k.startswith(batch.drop)}
+        self.disk.update(batch.put)
+        for job_writes in writes.values():
+            self.rosters.update((w.id, w.workers) for w in job_writes if isinstance(w, Roster))
+
+    def accept(self, stream):
+        self._streams.append(stream)
+
+    def receive(self, stream, message):
+        if stream.core is self.core:
+            now = self.world.clock.now
+            self.core.on_message(stream, stream.worker.session.worker_id, message, now)
+            self._flush()
+
+    def lose(self, stream):
+        if stream.core is self.core:
+            self.core.on_disconnect(stream, self.world.clock.now)
+            self._flush()
+
+    def apply(self, mesh, acknowledge):
+        if self.core:
+            ((version, _),) = self.core.apply([mesh], self.world.clock.now)
+            self._flush()
+            self.world.clock.at(self._busy_until, self._if_leading, self.core, acknowledge, version)
+
+    def _tick(self, core):
+        if core is self.core:
+            core.on_tick(self.world.clock.now)
+            self._flush()
+            self.world.clock.after(_TICK_SECONDS, self._tick, core)
+
+    def _flush(self):
+        clock = self.world.clock
+        for job, effects in self.core.take_effects().items():
+            if effects.writes:
+                # A crash can come before the write, or between it and its answers.
+                landed = max(self._busy_until, clock.now) + self.world.delay()
+                clock.at(landed, self._if_leading, self.core, self.write, {job: effects.writes})
+                self._busy_until = landed + self.world.delay()
+            clock.at(self._busy_until, self._if_leading, self.core, self._send, effects.sends)
+
+    def _if_leading(self, core, action, argument):
+        if core is self.core:
+            action(argument)
+
+    def _send(self, sends):
+        for stream, _, message in sends:
+            stream.down(message)

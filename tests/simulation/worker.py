@@ -1,0 +1,366 @@
+"""A worker: the client's real session and flows, with a stand-in for torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from meshkeeper import flows
+from meshkeeper.keeping import Offer, why_not_keep
+from meshkeeper.session import Session
+from meshkeeper_proto.errors import (
+    CoordinatorUnavailableError,
+    DuplicateRankError,
+    GroupMismatchError,
+    MeshkeeperError,
+    MissingRanksError,
+    RankLostError,
+)
+from meshkeeper_proto.messages import Claim, Traffic
+from tests.simulation.events import Stream, check
+from tests.simulation.plans import JOB, group
+
+_BUILD_SECONDS = 20.0
+_FREED_WITHIN = 25.0
+"""Enough for a coordinator's crash and a few rounds, and less than the recovery grace."""
+
+
+class PeerFailed(Exception):
+    """What torch raises out of a collective."""
+
+
+@dataclass(eq=False)
+class Backend:
+    """One instance of a group, shared by its members."""
+
+    name: str
+    identity: object
+    entered: dict = field(default_factory=dict)
+    started: Counter = field(default_factory=Counter)
+    failed: bool = False
+    severed: bool = False
+
+    @property
+    def complete(self):
+        return len(self.entered) == self.identity.ranks.size and not self.failed
+
+
+class Worker:
+    def __init__(self, world, rank, attempt):
+        self.world, self.plan, self.clock = world, world.plan, world.clock
+        self.rank, self.attempt = rank, attempt
+        claim = Claim(
+            JOB, rank, self.plan.size, f"node-{rank}", len(world.workers), f"run-{attempt}"
+        )
+        self.session = Session(world.random.getrandbits(64), claim)
+        self.default = group(tuple(range(self.plan.size)))
+        self.state = "running"
+        self.stream = None
+        self.last_drop = -100.0
+        self.groups = {}
+        self._candidates = {}
+        self._holds = Counter()
+        self._mesh_held = []
+        self._alarm = None
+        self._patience = flows.Patience(
+            self.plan.timeout, self.clock, lambda text: None, CoordinatorUnavailableError
+        )
+        self._life = self._live()
+        self.clock.after(world.random.random() * self.plan.slowness, self._connect)
+
+    def __str__(self):
+        return f"rank {self.rank} (pid {self.session.claim.pid})"
+
+    # ---- Being driven
+
+    def receive(self, stream, message):
+        if stream is self.stream and self.state == "running":
+            self.session.receive(message)
+            self.wake()
+
+    def lose(self, stream):
+        if stream is self.stream and self.state == "running":
+            self.stream = None
+            self.session.disconnected()
+            self.clock.after(self.world.random.uniform(0.01, 0.5), self._connect)
+            self.wake()
+
+    def kill(self):
+        self.state = "dead"
+        if self.stream:
+            self.stream.cut()
+        self.world.wake_all()
+
+    def wake(self):
+        if self.state != "running":
+            return
+        self._watch()
+        until = next(self._life, None)
+        self.session.flush_report()
+        for message in self.session.take_outbox():
+            self.stream.up(message)
+        if self.state != "running":
+            if self.stream:
+                self.stream.close()
+        elif until != self._alarm:
+            self._alarm = until
+            self.clock.at(until, self._ring, until)
+
+    def _ring(self, until):
+        if until == self._alarm:
+            self._alarm = None
+            self.wake()
+
+    def _connect(self):
+        if self.state == "running":
+            if self.world.leader.core:
+                self.stream = Stream(self.world, self)
+                self.world.leader.accept(self.stream)
+                self.session.connected()
+            else:
+                self.clock.after(self.world.random.uniform(0.5, 1), self._connect)
+            self.wake()
+
+    def _generation(self):
+        return self.session.joined.generation if self.session.joined else None
+
+    def _until(self, condition, seconds):
+        deadline = self.clock.now + seconds
+        while not condition() and self.clock.now < deadline:
+            yield deadline
+
+    # ---- The user's script
+
+    def _live(self):
+        while True:
+            try:
+                yield from self._retry(self._join)
+                for index, (operation, *arguments) in enumerate(self.plan.program):
+                    if self.plan.slowness and self.world.random.random() < 0.3:
+                        yield from self._until(
+                            bool, self.world.random.random() * self.plan.slowness
+                        )
+                    yield from getattr(self, "_" + operation.replace(" ", "_"))(index, *arguments)
+                self.state = "finished"
+                break
+            except (RankLostError, PeerFailed) as error:
+                check(self.world.disturbed, f"a false error: {error!r}")
+                if self.plan.kind != "recover":
+                    self.state = "failed"
+                    self.world.wake_all()
+                    break
+                self._park()
+        self.session.goodbye()
+
+    def _retry(self, request, *arguments):
+        """Ask again after the errors that a correct program can meet."""
+        while True:
+            began = self.clock.now
+            try:
+                return (yield from request(*arguments))
+            except (MissingRanksError, CoordinatorUnavailableError, DuplicateRankError) as error:
+                late = self.clock.now >= began + self.plan.timeout - 1e-9
+                check(late or self.world.disturbed, f"an error before the deadline: {error!r}")
+                stale = (
+                    isinstance(error, DuplicateRankError)
+                    and len(self.world.workers) == self.plan.size
+                )
+                check(not stale, f"a false error: {error!r}")
+            except MeshkeeperError as error:
+                joining = request == self._join and isinstance(error, RankLostError)
+                if type(error) is not MeshkeeperError and not joining:
+                    raise
+                check(self.world.failed_builds or self.world.disturbed, f"a false error: {error!r}")
+
+    def _join(self):
+        yield from self._run(flows.join(self.session, self._patience, "", self.plan.forms))
+        backend = self.world.backend(f"{self._generation()}/default", self.default)
+        backend.entered[self.rank] = self
+        self.session.stand(self.default, self.groups)
+        self.groups[self.default] = backend
+        self.world.saw_generation(self)
+
+    def _get(self, index, identities, mesh=""):
+        mine = [i for i in identities if self.rank in i.ranks.sequence()]
+        held, began = all(self.session.holds(i.key) for i in mine), self.clock.now
+        yield from self._retry(
+            lambda: self._run(
+                flows.acquire(self.session, self._patience, mine, mesh, f"line {index}")
+            )
+        )
+        check(not held or self.clock.now == began, "a held group was waited for")
+        self._holds.update(mine)
+        for identity in mine:
+            self.world.agree("the instance", self, (index, identity), self.groups[identity].name)
+
+    def _mesh_groups(self, version):
+        fitted = version.mesh.fit(self.plan.size)
+        return [group(tuple(ranks.sequence())) for _, ranks in fitted.groups_of(self.rank)]
+
+    def _mesh(self, index):
+        version = yield from self._retry(
+            lambda: self._run(
+                flows.define(self.session, self._patience, JOB, None, f"line {index}")
+            )
+        )
+        self.world.saw_mesh(self, version)
+        self._mesh_held = self._mesh_groups(version)
+        yield from self._get(index, self._mesh_held, JOB)
+
+    def _release_mesh(self, index):
+        yield from self._use_mesh(index)
+        for identity in self._mesh_held:
+            yield from self._release(index, identity)
+        self._mesh_held = []
+
+    def _use_mesh(self, index):
+        for identity in self._mesh_held:
+            yield from self._use(index, identity)
+
+    def _release(self, index, identity):
+        if self._holds[identity]:
+            self._holds[identity] -= 1
+            if not self._holds[identity] and identity != self.default:
+                del self.groups[identity]
+                self.session.release(identity.key)
+        yield from ()
+
+    def _meet(self, index):
+        yield from self._use(index, self.default)
+
+    def _use(self, index, identity):
+        """A collective."""
+        if self.rank not in identity.ranks.sequence():
+            return
+        backend = self.groups[identity]
+        backend.started[self.rank] += 1
+        turn = backend.started[self.rank]
+        members = identity.ranks.sequence()
+
+        def done():
+            return all(backend.started[rank] >= turn for rank in members)
+
+        def broken():
+            return backend.severed or self.world.has_dead_member(self._generation(), backend)
+
+        if broken():
+            backend.started[self.rank] -= 1
+            raise PeerFailed(backend.name)
+        if done():
+            self.world.met |= self.plan.program[index] == ("meet",)
+            self.world.wake_soon(backend.entered.values())
+        while not done() and not broken():
+            self._watch()
+            parked = [w for w in backend.entered.values() if w.session.parked]
+            behind = any(backend.started[w.rank] < turn for w in parked)
+            yield from self._until(lambda: done() or broken(), _FREED_WITHIN)
+            check(not behind or done() or broken(), "a rank stays blocked behind a parked one")
+        if not done():
+            raise PeerFailed(backend.name)
+
+    def _swapped(self, index, orders):
+        began = self.clock.now
+        try:
+            for identity in orders.get(self.rank, ()):
+                yield from self._run(
+                    flows.acquire(self.session, self._patience, [identity], "", "")
+                )
+        except GroupMismatchError:
+            check(self.clock.now < began + 5, "a cycle was reported late")
+        else:
+            check(self.rank not in orders, "a cycle was not reported")
+
+    # ---- In place of torch
+
+    def _run(self, flow):
+        answer = None
+        try:
+            while True:
+                step, answer = flow.send(answer), None
+                if isinstance(step, flows.Wait):
+                    yield step.until
+                elif isinstance(step, flows.OpenStore):
+                    answer = "store:1"
+                elif isinstance(step, flows.Form):
+                    answer = yield from self._form(step.joined)
+                else:
+                    answer = yield from self._build(step)
+        except StopIteration as end:
+            return end.value
+
+    def _connect_all(self, backend, stop):
+        """Returns the error, if not every member enters in time."""
+        backend.entered[self.rank] = self
+        if backend.complete:
+            self.world.wake_soon(backend.entered.values())
+        yield from self._until(lambda: backend.complete or stop(), _BUILD_SECONDS)
+        if backend.complete:
+            return None
+        backend.failed = True
+        if error := stop():
+            return error
+        self.world.failed_builds += 1
+        # With time to spare, only a death can keep a member from a build.
+        check(self.plan.timeout < 100 or self.world.disturbed, f"{backend.name} was built in vain")
+        return MeshkeeperError("not every member connected in time")
+
+    def _build(self, step):
+        identity = step.slot.identity
+        check(identity not in self.groups or self._spoiled(identity), "a second live group")
+        self.world.saw_tag(identity, step.tag)
+        backend = self.world.backend(step.instance, identity)
+        check(self.rank not in backend.entered, f"{step.instance} was built twice")
+        if self.world.take_build_failure():
+            backend.failed = True
+            return MeshkeeperError("out of memory")
+        if self.plan.lazy:
+            backend.entered[self.rank] = self
+        elif error := (yield from self._connect_all(backend, lambda: step.slot.spoiled)):
+            return error
+        self.groups[identity] = backend
+        return None
+
+    def _spoiled(self, identity):
+        return self.world.disturbed and not self.session.holds(identity.key)
+
+    def _form(self, joined):
+        for backend in self._candidates.values():
+            offer = Offer(backend.name, Traffic(backend.started[self.rank], 0))
+            self.world.offers.setdefault((joined.generation, backend.identity), []).append(offer)
+        default = self.world.backend(f"{joined.generation}/default", self.default)
+        error = yield from self._connect_all(default, lambda: self.session.broken)
+        if error:
+            return error if isinstance(error, RankLostError) else RankLostError(str(error))
+        for identity, backend in self._candidates.items():
+            offers = self.world.offers[joined.generation, identity]
+            if why_not_keep(offers, identity.ranks.size) is None:
+                self.world.saw_kept(backend)
+                self.groups[identity] = backend
+            else:
+                self._sever(backend)
+        self._candidates = {}
+        return None
+
+    def _measure(self, identity, backend):
+        keepable = identity != self.default and self.session.holds(identity.key)
+        closed = identity.key in self.session.to_close
+        traffic = Traffic(backend.started[self.rank], 0) if keepable and not closed else None
+        self.session.note_traffic(identity.key, traffic)
+        if traffic is None:
+            self._sever(backend)
+        return traffic
+
+    def _watch(self):
+        if self.session.peers_recovering and self.session.standing and not self.session.parked:
+            for identity, backend in self.groups.items():
+                self._measure(identity, backend)
+
+    def _park(self):
+        self._candidates = {i: b for i, b in self.groups.items() if self._measure(i, b)}
+        # Stands for the probe, which a severed group fails.
+        self._candidates = {i: b for i, b in self._candidates.items() if not b.severed}
+        self.groups, self._holds, self._mesh_held = {}, Counter(), []
+        self.session.park(recovering=True)
+
+    def _sever(self, backend):
+        if not backend.severed:
+            backend.severed = True
+            self.world.wake_soon(backend.entered.values())
