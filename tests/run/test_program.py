@@ -36,7 +36,8 @@ if __name__ == "__main__":
 @pytest.fixture
 def run(tmp_path):
     def run(*command, **variables):
-        inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "MESHKEEPER_JOB")}
+        ours = ("RANK", "MESHKEEPER_", "GRPC_")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         return subprocess.run(
             command,
             cwd=tmp_path,

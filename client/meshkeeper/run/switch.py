@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 
+from meshkeeper_proto import unset_grpc_defaults
 from meshkeeper_proto.errors import InvalidConfigError
-from meshkeeper_proto.text import check_job_name
 
 from .importing import after_import
 from .report import Report
@@ -24,6 +25,8 @@ def audit(
     lane rules, which come before the built-in ones.
     """
     _turn_on(None, report, rules)
+    if "grpc" not in sys.modules:
+        unset_grpc_defaults()
 
 
 def share(
@@ -36,10 +39,12 @@ def share(
 
     Every rank must call it at the same point. `job` defaults to `MESHKEEPER_JOB`.
     """
-    job = job or os.environ.get("MESHKEEPER_JOB")
+    from .. import settings  # It loads gRPC, which an audit does without.
+
+    job = settings.job(job)
     if not job:
         raise InvalidConfigError("sharing needs a name for the job: set MESHKEEPER_JOB")
-    _turn_on(check_job_name(job), report, rules)
+    _turn_on(job, report, rules)
 
 
 def _turn_on(

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS
 
 from ..sites import call_site
 from ..torch_adapter.interception import Request, World
@@ -94,12 +96,19 @@ class Sharer(Auditor):
 
     def begin(self, world: World) -> None:
         # Not at the top: this module is loaded by `import torch`, which the client may be in.
+        from .. import settings
         from ..client import MeshClient
 
         super().begin(world)
         # Joining can't wait for the first request: a rank may be a member of no group at all.
-        if not world.simulated:
-            self._client = MeshClient(job=self._job, timeout=world.timeout)
+        if world.simulated:
+            return
+        # The first client gives up quickly on an absent coordinator. The one that stays waits for
+        # a slow rank as long as torch would have.
+        patience = max(world.timeout, dist.default_pg_timeout.total_seconds())
+        with MeshClient(job=self._job):
+            timeout = settings.timeout(None) or min(patience, MAX_TIMEOUT_SECONDS)
+            self._client = MeshClient(job=self._job, timeout=timeout)
 
     def end(self) -> None:
         super().end()
@@ -115,7 +124,10 @@ class Sharer(Auditor):
         if not self._holds[group]:
             del self._holds[group]
             super().release(group)
-        self._client.release(group)
+        try:
+            self._client.release(group)
+        except MeshkeeperError:  # In a late exit handler, the process has already left its job.
+            return group in self._holds or group is dist.group.WORLD
         return True
 
     def _obtain(
@@ -126,7 +138,7 @@ class Sharer(Auditor):
         group = self._client.new_group(
             request.identity.ranks.sequence(),
             request.backend,
-            request.timeout,
+            min(request.timeout.total_seconds(), MAX_TIMEOUT_SECONDS) if request.timeout else None,
             request.options,
             request.identity.lane or None,
             sort_ranks=False,

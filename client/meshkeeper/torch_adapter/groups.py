@@ -19,10 +19,6 @@ from . import backends, private_names
 
 private_names.require(private_names.CLIENT)
 
-# `meshkeeper run` replaces these two, and must not see our own calls.
-_init_process_group = c10d.init_process_group
-_destroy_process_group = c10d.destroy_process_group
-
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 _UNUSED_TAG = 0x4D4B0000
 
@@ -51,14 +47,14 @@ def init_default(
     final = timeout or c10d._get_default_timeout(dist.Backend(backend)).total_seconds()
     with_gloo = "gloo" in backends.kinds(backend)
     first = timedelta(seconds=connect_timeout if with_gloo else final)
-    _init_process_group(backend, store=store, rank=rank, world_size=size, timeout=first)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=first)
     set_timeout(c10d._get_default_group(), final)
 
 
 def destroy_default(abort: bool = False) -> None:
     """Destroy every registered group. `abort` doesn't wait for operations that are under way."""
     if dist.is_initialized():
-        (c10d._abort_process_group if abort else _destroy_process_group)()
+        (c10d._abort_process_group if abort else dist.destroy_process_group)()
     # An interrupted start can leave a group that isn't the default one yet.
     for group in registered():
         detach(group)
@@ -123,7 +119,7 @@ def _no_split() -> Iterator[torch.device | None]:
 def destroy(group: ProcessGroup) -> None:
     if is_registered(group):
         tag = c10d._world.pg_to_tag.get(group)
-        _destroy_process_group(group)
+        dist.destroy_process_group(group)
         if not c10d._world.tags_to_pg.get(tag or "", True):
             del c10d._world.tags_to_pg[tag or ""]
 
@@ -190,7 +186,7 @@ def detach(group: ProcessGroup) -> Detached:
             world.tags_to_pg[tag].remove(group)
     world.pg_coalesce_state.pop(group, None)
     if "pg_names" in entries:
-        c10d._unregister_process_group(entries["pg_names"])  # type: ignore[attr-defined]
+        c10d._unregister_process_group(entries["pg_names"])
     return Detached(group, entries)
 
 
@@ -200,7 +196,7 @@ def attach(detached: Detached) -> None:
         getattr(world, name)[group] = entry
     for tag in ("", detached.entries["pg_to_tag"]):
         world.tags_to_pg.setdefault(tag, []).append(group)
-    c10d._register_process_group(detached.entries["pg_names"], group)  # type: ignore[attr-defined]
+    c10d._register_process_group(detached.entries["pg_names"], group)
 
 
 def _backends(group: ProcessGroup) -> list[Any]:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from types import ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +17,13 @@ from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.identity import Identity
 from meshkeeper_proto.ranks import Ranks
 
-from . import backends
+from . import backends, groups, private_names
+from .diversion import Call, divert
+
+_KNOWN_ARGUMENTS = {
+    *("ranks", "sort_ranks", "parent_pg", "split_ranks", "use_local_synchronization", "pg_tag"),
+    *("timeout", "backend", "backend_options", "pg_options", "group_desc", "device_id"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class World:
 
     rank: int
     identity: Identity
-    timeout: timedelta | None
+    timeout: float
     simulated: bool
     """The other ranks are not processes, so nobody could join a job with us."""
 
@@ -67,57 +69,13 @@ class _LeaveToTorch(Exception):
 
 
 def install(watcher: Watcher) -> None:
+    private_names.check_interception()
     interceptor = _Interceptor(watcher)
-    _rebind(
-        [
-            # However `new_group` was imported, it finds this one through its module's globals.
-            (c10d._new_group_with_tag, interceptor.new_group),
-            (c10d.split_group, interceptor.split_group),
-            (c10d.init_process_group, interceptor.init),
-            (c10d.destroy_process_group, interceptor.destroy),
-        ]
-    )
+    divert(c10d._new_group_with_tag, interceptor.new_group)
+    divert(c10d.split_group, interceptor.split_group)
+    divert(c10d.init_process_group, interceptor.init)
+    divert(c10d.destroy_process_group, interceptor.destroy)
     interceptor.follow_default_group()
-
-
-def _rebind(handlers: list[tuple[Callable[..., Any], Callable[[_Call], Any]]]) -> None:
-    """Replace each function in every module that has imported it, under whatever name."""
-    wrappers = {id(stock): _wrap(stock, handler) for stock, handler in handlers}
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # Doesn't wake a lazy module.
-            for name, value in list(names.items()):
-                if id(value) in wrappers:
-                    names[name] = wrappers[id(value)]
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One call of a function of torch."""
-
-    function: Callable[..., Any]
-    bound: inspect.BoundArguments
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.bound.arguments.get(name, default)
-
-    def stock(self) -> Any:
-        return self.function(*self.bound.args, **self.bound.kwargs)
-
-
-def _wrap(stock: Callable[..., Any], handler: Callable[[_Call], Any]) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from_client = sys._getframe(1).f_globals.get("__package__") == __package__
-        try:
-            bound = None if from_client else signature.bind(*args, **kwargs)
-        except TypeError:
-            bound = None
-        return stock(*args, **kwargs) if bound is None else handler(_Call(stock, bound))
-
-    return wrapper
 
 
 class _Interceptor:
@@ -136,7 +94,7 @@ class _Interceptor:
             self._watcher.begin(_describe_world(current))
             self._default = weakref.ref(current)
 
-    def init(self, call: _Call) -> None:
+    def init(self, call: Call) -> None:
         # A shared duplicate of the world is the default group itself, so destroying it was taken
         # for a release. It now turns out that the caller meant the world.
         if self._default_released and dist.is_initialized():
@@ -145,7 +103,7 @@ class _Interceptor:
         call.stock()
         self.follow_default_group()
 
-    def destroy(self, call: _Call) -> None:
+    def destroy(self, call: Call) -> None:
         group = call.get("group")
         if isinstance(group, ProcessGroup) and dist.is_initialized():
             self.follow_default_group()
@@ -155,7 +113,7 @@ class _Interceptor:
         call.stock()
         self.follow_default_group()
 
-    def new_group(self, call: _Call) -> Any:
+    def new_group(self, call: Call) -> Any:
         if isinstance(call.get("ranks"), Iterator):  # It can be read only once.
             call.bound.arguments["ranks"] = list(call.get("ranks"))
         # Before 2.14, torch answers None here. It does nothing else, so it can always be asked.
@@ -163,11 +121,11 @@ class _Interceptor:
             return call.stock()
         return self._create(call, _read_new_group, dist.GroupMember.NON_GROUP_MEMBER)
 
-    def split_group(self, call: _Call) -> Any:
+    def split_group(self, call: Call) -> Any:
         outsider = dist.GroupMember.NON_GROUP_MEMBER if _splits_as_new_group() else None
         return self._create(call, _read_split_group, outsider)
 
-    def _create(self, call: _Call, read: Callable[[_Call], Request], outsider: object) -> Any:
+    def _create(self, call: Call, read: Callable[[Call], Request], outsider: object) -> Any:
         if not dist.is_initialized():
             return call.stock()
         self.follow_default_group()
@@ -194,7 +152,7 @@ def _splits_as_new_group() -> bool:
     return bool(torch.__version__ >= "2.14.0a0.dev0")
 
 
-def _read_new_group(call: _Call) -> Request:
+def _read_new_group(call: Call) -> Request:
     if call.get("pg_tag"):
         raise _LeaveToTorch("torch looks it up by a tag of its own")
     if call.get("device_id") not in (None, c10d._get_default_group().bound_device_id):
@@ -207,7 +165,7 @@ def _read_new_group(call: _Call) -> Request:
     return _request(call, Ranks.of(ranks), call.get("backend"), call.get("backend_options"))
 
 
-def _read_split_group(call: _Call) -> Request:
+def _read_split_group(call: Call) -> Request:
     parent = call.get("parent_pg") or dist.group.WORLD
     if parent not in c10d._world.pg_group_ranks or not call.get("split_ranks"):
         raise _LeaveToTorch("it has no registered parent, or no ranks")
@@ -221,12 +179,15 @@ def _read_split_group(call: _Call) -> Request:
     return _request(call, ranks, backend, call.get("pg_options") or _options_of(parent))
 
 
-def _request(call: _Call, ranks: Ranks, backend: str | None, options: object | None) -> Request:
+def _request(call: Call, ranks: Ranks, backend: str | None, options: object | None) -> Request:
     if ranks.highest >= dist.get_world_size():
         raise _LeaveToTorch("a rank is outside the world")
     timeout = call.get("timeout")
     if timeout is not None:
         c10d._check_valid_timeout(timeout)
+    for name, value in call.bound.arguments.items():  # A newer torch may have added one.
+        if name not in _KNOWN_ARGUMENTS and value != call.bound.signature.parameters[name].default:
+            raise _LeaveToTorch(f"its argument {name} is newer than Meshkeeper")
     backend = backend or None
     identity = backends.identify(ranks, backend, options, "", backends.default_device())
     if identity.backend == dist.Backend.MPI:
@@ -241,11 +202,9 @@ def _options_of(group: ProcessGroup) -> Any:
 
 
 def _describe_world(default: ProcessGroup) -> World:
-    options = _options_of(default)
-    ranks = Ranks.of(range(default.size()))
     return World(
         rank=default.rank(),
-        identity=backends.identify(ranks, None, options, "", backends.default_device()),
-        timeout=getattr(options, "_timeout", None),
+        identity=backends.default_identity(),
+        timeout=groups.get_timeout(default),
         simulated=dist.get_backend() in ("fake", "threaded"),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import reduce
 
 import torch
@@ -10,6 +11,7 @@ from meshkeeper_proto.errors import MeshkeeperError
 
 CLIENT = (
     "distributed_c10d._abort_process_group",
+    "distributed_c10d._get_default_group",
     "distributed_c10d._get_default_store",
     "distributed_c10d._get_default_timeout",
     "distributed_c10d._new_process_group_helper",
@@ -29,6 +31,11 @@ CLIENT = (
     "ProcessGroup._get_backend",
     "ProcessGroup._get_sequence_number_for_group",
 )
+_INTERCEPTION = (
+    "distributed_c10d._check_valid_timeout",
+    "distributed_c10d._new_group_with_tag",
+    "distributed_c10d.split_group",
+)
 
 
 def require(names: tuple[str, ...]) -> None:
@@ -39,8 +46,19 @@ def require(names: tuple[str, ...]) -> None:
         try:
             reduce(getattr, name.split("."), torch.distributed)
         except AttributeError:
-            raise MeshkeeperError(
-                f"this release of Meshkeeper can't work with torch {torch.__version__}, which has "
-                f"no torch.distributed.{name}. It needs torch 2.9 or later; if torch is newer "
-                "than Meshkeeper, upgrade Meshkeeper."
-            ) from None
+            raise _unsupported(f"which has no torch.distributed.{name}") from None
+
+
+def check_interception() -> None:
+    require(_INTERCEPTION)
+    c10d = torch.distributed.distributed_c10d
+    # Otherwise an audit would quietly find nothing.
+    if "_new_group_with_tag" not in inspect.unwrap(c10d.new_group).__code__.co_names:
+        raise _unsupported("whose new_group doesn't call _new_group_with_tag")
+
+
+def _unsupported(why: str) -> MeshkeeperError:
+    return MeshkeeperError(
+        f"this release of Meshkeeper can't work with torch {torch.__version__}, {why}. It needs "
+        "torch 2.9 or later; if torch is newer than Meshkeeper, upgrade Meshkeeper."
+    )

@@ -1,0 +1,89 @@
+"""The command, on scripts that load torch themselves."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+RUN = ["-m", "meshkeeper", "run"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+TRAIN = """\
+import atexit, importlib.util, os, sys
+assert "torch" not in sys.modules and importlib.util.find_spec("torch")
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "INFO"  # Read once, as torch loads.
+{first_import}
+import torch, torch.distributed as dist
+groups = []
+atexit.register(lambda: [dist.destroy_process_group(group) for group in groups])
+dist.init_process_group("gloo")
+for _ in range(3):
+    groups += dist.new_subgroups(1)[:1]
+groups.append(dist.new_group())
+assert dist.get_debug_level() == dist.DebugLevel.INFO and ("grpc" in sys.modules) == {loads_grpc}
+dist.barrier()
+"""
+
+
+@pytest.fixture
+def python(cores, tmp_path):
+    def python(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+        )
+
+    return python
+
+
+def test_an_audit_reports_after_an_exception(python, tmp_path):
+    script = TRAIN.format(first_import="", loads_grpc=False) + "assert dist.get_rank(), 'gave up'"
+    (tmp_path / "train.py").write_text(script)
+    done = python(*TORCHRUN, *RUN, "--report", "groups.json", "train.py")
+    assert done.returncode == 1
+    assert "[rank0]: AssertionError: gave up" in done.stderr
+    assert (
+        "meshkeeper: process groups of rank 0: 4 requested, 1 distinct, 4 built\n"
+        "  the group of rank 0 (gloo): 3 requested, 3 built\n"
+        "    train.py:10 (3 times)\n"
+        "  the group of ranks 0-1 (gloo): 1 requested, 1 built, duplicates the default group\n"
+        "    train.py:11\n"
+    ) in done.stderr
+    duplicate = json.loads((tmp_path / "groups.json").read_text())["duplicates"][0]
+    assert (duplicate["ranks"], duplicate["sites"]) == ([0], ["train.py:10"])
+
+
+def test_sharing_under_torchrun(python, server, tmp_path):
+    # The client is then halfway through its own import when torch arrives.
+    script = TRAIN.format(first_import="from meshkeeper import MeshClient", loads_grpc=True)
+    (tmp_path / "train.py").write_text(script)
+    variables = {"MESHKEEPER_ADDRESS": server.address, "MESHKEEPER_JOB": "job"}
+    done = python(*TORCHRUN, *RUN, "--share", "-m", "train", **variables)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    assert done.stderr.count("meshkeeper: process groups") == 1
+    assert "4 requested, 1 distinct, 1 built" in done.stderr
+    assert len(server.get("groups", "job")) == 3  # One for each rank, and the default group.
+
+
+def test_an_absent_coordinator_is_one_clear_error(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+    )
+    address = f"unix:{tmp_path}/absent"
+    variables = {
+        "MESHKEEPER_ADDRESS": address,
+        "MESHKEEPER_JOB": "job",
+        "MESHKEEPER_TIMEOUT": "0.5",
+    }
+    done = python(*RUN, "--share", "train.py", **variables)
+    assert done.returncode == 1
+    assert "CoordinatorUnavailableError" in done.stderr
+    assert address in done.stderr
+    assert "Traceback" not in done.stderr
