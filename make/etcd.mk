@@ -1,6 +1,7 @@
-ROUNDS ?= 50
+FAULT_ROUNDS ?= 56
+FAULT_SEED ?= 1
 
-.PHONY: etcd
+.PHONY: etcd faults bench-failover
 
 test: etcd
 
@@ -13,3 +14,10 @@ etcd:
 		rm -rf .tools/etcd && mkdir -p .tools/etcd && cd .tools/etcd && \
 		apt-get download etcd-server && dpkg-deb --extract etcd-server_*.deb . && mv usr/bin bin; \
 	} || echo "etcd could not be installed with micromamba or apt-get; its tests will skip."
+
+faults: $(READY) etcd
+	FAULT_ROUNDS=$(FAULT_ROUNDS) FAULT_SEED=$(FAULT_SEED) \
+		$(BIN)/python -m pytest --capture=no tests/ha/test_faults.py $(ARGS)
+
+bench-failover: $(READY) etcd
+	$(BIN)/python -m benchmarks.failover $(ARGS)
