@@ -85,6 +85,7 @@ class Dialer:
         self._tls = credentials.read_tls()
         self._failures = 0
         self._turn = 0
+        self._saw_standby = False
         self._hang_ups: Counter[str] = Counter()
 
     def channel(self) -> grpc.Channel:
@@ -123,13 +124,15 @@ class Dialer:
         self._failures = 1 if lasted > 2 else self._failures + 1
         leader = _trailing(error, LEADER_METADATA)
         if leader and leader != self.target and _HOST_PORT.fullmatch(leader):
+            self._saw_standby = True
             self.target = leader
             return 0.0 if self._failures < 4 else 0.05
         self._turn += 1
         self.target = self.addresses[self._turn % len(self.addresses)]
         rounds = min(self._failures // len(self.addresses), 10)
-        # The cap stays well under the coordinator's reconnect grace.
-        return random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2.0**rounds, 1.0)
+        # The cap stays well under the coordinator's reconnect grace, and adds little to a failover.
+        cap = 0.5 if self._saw_standby or len(self.addresses) > 1 else 1.0
+        return random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2.0**rounds, cap)
 
     def unavailable(self, waited: float) -> CoordinatorUnavailableError:
         problem = f"\n  last attempt: {self.last_problem}" if self.last_problem else ""

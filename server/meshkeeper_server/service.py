@@ -20,7 +20,7 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from . import backup, views
 from .archive import MAX_ARCHIVE_BYTES
 from .core.state import Job
-from .statuses import Context, abort
+from .statuses import Context, abort, quiet_if_peer_goes
 from .store.base import Store
 from .stream import Stream
 from .term import Term
@@ -175,7 +175,8 @@ class Service:
             if self.term is None:
                 problem = self._store.problem() or "this coordinator doesn't lead"
                 raise errors.CoordinatorUnavailableError(problem)
-            yield self.term, caller
+            with quiet_if_peer_goes():
+                yield self.term, caller
         except errors.MeshkeeperError as error:
             await abort(context, error, self._store.leader())
 

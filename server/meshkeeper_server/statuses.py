@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import grpc
@@ -26,13 +28,23 @@ _CODES = {
 _MAX_DETAILS_BYTES = 2400
 
 
+@contextmanager
+def quiet_if_peer_goes() -> Iterator[None]:
+    """gRPC logs a traceback when a send finds the peer gone, but not for a cancelled call."""
+    try:
+        yield
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
+
+
 async def abort(context: Context, error: errors.MeshkeeperError, leader: str = "") -> NoReturn:
     metadata = [(ERROR_METADATA, type(error).__name__)]
     if leader and isinstance(error, errors.CoordinatorUnavailableError):
         metadata.append((LEADER_METADATA, leader))
     code = _CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
     details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-    await context.abort(code, details, tuple(metadata))
+    with quiet_if_peer_goes():
+        await context.abort(code, details, tuple(metadata))
 
 
 class TokenGate(grpc.aio.ServerInterceptor):
@@ -56,7 +68,8 @@ class TokenGate(grpc.aio.ServerInterceptor):
             details, kind = str(error), ((ERROR_METADATA, type(error).__name__),)
 
             async def refuse(_: object, context: Context) -> None:
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, details, kind)
+                with quiet_if_peer_goes():
+                    await context.abort(grpc.StatusCode.UNAUTHENTICATED, details, kind)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)

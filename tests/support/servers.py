@@ -41,11 +41,18 @@ class Server:
             self.process = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=log, text=True, env=self.env
             )
+        try:
+            self._await_ready()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def _await_ready(self):
         found = re.match(r"listening on (\S+), metrics on (\S+)", self.process.stdout.readline())
         assert found, self.log.read_text()
         self.address, self.metrics_address = found.groups()
         wait_until(lambda: self.http("/readyz")[0] == 200, what="the server to be ready")
-        return self
 
     def stop(self):
         """Returns the exit status."""
