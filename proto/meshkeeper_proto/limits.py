@@ -12,3 +12,4 @@ MAX_GROUPS_PER_WORKER = 16_384
 # Compact rank lists are cheap to send and dear to expand, so their total is limited too.
 MAX_RANKS_PER_MESSAGE = 32 * MAX_WORLD_SIZE
 MAX_MESSAGE_BYTES = 32 << 20
+MAX_ARCHIVE_BYTES = 1 << 30
