@@ -23,6 +23,9 @@ class Task(Generic[Result]):
         self.abandoned = False
         self._call = call
         self._changed = changed
+        # Settles whether the call ends or is abandoned first. `changed` can't: an exception that
+        # is injected while a thread takes a Condition leaves the Condition locked.
+        self._race = threading.Lock()
         self._done = False
         self._results: list[Result] = []
         self._errors: list[Exception] = []
@@ -37,12 +40,13 @@ class Task(Generic[Result]):
                     raise error
                 self._changed.wait()
         finally:
-            if not self._done and thread.ident:
-                self.abandoned = True
-                # Should the C++ ever return, the thread must not go on to register a stale group.
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident), ctypes.py_object(_Abandoned)
-                )
+            with self._race:
+                self.abandoned = not self._done
+                if self.abandoned and thread.ident:
+                    # Should the C++ ever return, the thread must not register a stale group.
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                        ctypes.c_ulong(thread.ident), ctypes.py_object(_Abandoned)
+                    )
         if self._errors:
             raise self._errors.pop()
         return self._results.pop()
@@ -53,8 +57,11 @@ class Task(Generic[Result]):
                 self._results.append(self._call())
             except Exception as error:
                 self._errors.append(error)
-            with self._changed:
+            with self._race:
                 self._done = True
-                self._changed.notify_all()
+            if not self.abandoned:
+                with self._changed:
+                    self._changed.notify_all()
         except _Abandoned:
             self._results.clear()
+            self._errors.clear()

@@ -56,6 +56,7 @@ class Connection:
             self._session.goodbye(died)
             self._closing.set()
             self._mail.notify_all()
+            self.changed.notify_all()
         self._thread.join(_GOODBYE_SECONDS)
         if channel := self._channel:
             channel.close()

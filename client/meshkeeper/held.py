@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -42,17 +42,23 @@ class HeldMesh:
     groups: list[HeldGroup]
     """In the order of `Mesh.groups_of`."""
     holders: set[object] = field(default_factory=set)
-    spellings: set[object] = field(default_factory=set)
-    """Arguments of `get_mesh` that are known to mean this definition."""
+    asked_as: Mesh | None = None
+    """The definition that was last found to equal `fitted`."""
 
 
 class Held:
-    def __init__(self, on_destroy: Callable[[str], None]) -> None:
+    def __init__(self, on_drop: Callable[[str], None]) -> None:
         self.groups: dict[str, HeldGroup] = {}
         """By the identity's key."""
         self.meshes: dict[tuple[str, str], HeldMesh] = {}
         """By name and device."""
-        self._on_destroy = on_destroy
+        self._on_drop = on_drop
+        self._dropped: deque[ProcessGroup] = deque()
+
+    def hold(self, holder: object, identity: Identity) -> ProcessGroup:
+        held = self.groups[identity.key]
+        held.holds[holder] += 1
+        return held.group
 
     def add_mesh(self, device: str, fitted: Mesh, identities: Sequence[Identity]) -> HeldMesh:
         own = [self.groups[identity.key] for identity in identities]
@@ -98,29 +104,35 @@ class Held:
             if holder in held.holds:
                 self._release_group(holder, held, held.holds[holder])
 
-    def destroy(self, held: HeldGroup) -> None:
-        """Destroy a group whoever holds it, and forget the meshes that have it."""
+    def drop(self, held: HeldGroup) -> None:
+        """Give up a group whoever holds it, and forget the meshes that have it."""
         for entry in [entry for entry in self.meshes.values() if held in entry.groups]:
             self._forget_mesh(entry)
         del self.groups[held.identity.key]
-        traffic.forget(held.group)
-        groups.destroy(held.group)
-        self._on_destroy(held.identity.key)
+        self._dropped.append(held.group)
+        self._on_drop(held.identity.key)
 
-    def destroy_all(self) -> None:
+    def drop_all(self) -> None:
         for held in self._in_closing_order():
             if held.instance:
-                self.destroy(held)
-        self.drop_holds()
+                self.drop(held)
+        self.forget_all()
 
-    def drop_holds(self) -> list[HeldGroup]:
-        """Forget everything, and return the groups, which are left as they are."""
+    def destroy_dropped(self) -> None:
+        """Blocks for as long as a group has operations under way."""
+        while self._dropped:
+            group = self._dropped.popleft()
+            traffic.forget(group)
+            groups.destroy(group)
+
+    def forget_all(self) -> list[HeldGroup]:
+        """Returns the groups, which are left as they are."""
         for entry in list(self.meshes.values()):
             self._forget_mesh(entry)
-        dropped, self.groups = list(self.groups.values()), {}
-        for held in dropped:
+        forgotten, self.groups = list(self.groups.values()), {}
+        for held in forgotten:
             held.holds.clear()
-        return dropped
+        return forgotten
 
     def _in_closing_order(self) -> list[HeldGroup]:
         # The same on every rank: shutting an NCCL group down waits for its other members.
@@ -131,7 +143,7 @@ class Held:
         if not entry.holders:
             self._forget_mesh(entry)
             for held in dict.fromkeys(entry.groups):
-                self._destroy_if_unheld(held)
+                self._drop_if_unheld(held)
 
     def _forget_mesh(self, entry: HeldMesh) -> None:
         del self.meshes[entry.fitted.name, entry.device]
@@ -143,11 +155,11 @@ class Held:
         held.holds[holder] -= count
         if held.holds[holder] <= 0:
             del held.holds[holder]
-        self._destroy_if_unheld(held)
+        self._drop_if_unheld(held)
 
-    def _destroy_if_unheld(self, held: HeldGroup) -> None:
+    def _drop_if_unheld(self, held: HeldGroup) -> None:
         if held.instance and not held.holds:
-            self.destroy(held)
+            self.drop(held)
 
 
 def _axes(fitted: Mesh) -> list[tuple[str, object]]:

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
-import re
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 from meshkeeper_proto.dialing import Dialer
-from meshkeeper_proto.errors import MeshkeeperError, MissingRanksError, RankLostError
-from meshkeeper_proto.identity import Identity
+from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.mesh import Mesh
 from meshkeeper_proto.messages import Claim, Joined
-from meshkeeper_proto.text import printable
 
 from . import flows, recovery, settings
 from .background import Task
+from .building import Builder, Want, build_error
 from .connection import Connection
 from .held import Held, HeldGroup
 from .session import Session
@@ -34,24 +32,24 @@ log = logging.getLogger("meshkeeper")
 
 Result = TypeVar("Result")
 
-_STORE_GONE = re.compile(r"Broken pipe|Failed to recv, got 0 bytes|DistNetworkError")
-_PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Read error|pair closure", re.IGNORECASE)
-_TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
-# Enough for the coordinator's default reconnect grace to pass.
-_VERDICT_SECONDS = 4.0
 
+@dataclass(eq=False, slots=True)
+class Caller:
+    """One client, as the maker of requests and the owner of holds."""
 
-@dataclass(frozen=True, slots=True)
-class Want:
-    identity: Identity
-    timeout: float | None = None
-    """None: the default group's."""
-    options: object = None
-    description: str | None = None
+    timeout: float | None
+    closed: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.timeout or settings.DEFAULT_TIMEOUT
 
 
 class Membership:
-    """Its callers take turns, except that anyone may use `held` while holding `lock`."""
+    """Its callers take turns, except that anyone may use `held` while holding `lock`.
+
+    Nothing blocks while it holds `lock`, and the methods that wait must be called without it.
+    """
 
     def __init__(
         self, job: str, place: settings.Place, dialer: Dialer, own_world: WorldSettings | None
@@ -61,15 +59,17 @@ class Membership:
         self.session = Session(secrets.randbits(64), claim)
         self.connection = Connection(self.session, dialer, self._on_receive)
         self.lock = self.connection.changed
-        self.held = Held(self._on_destroy)
+        self.held = Held(self._on_drop)
         self.default_group: ProcessGroup | None = None
         """None unless the worker stands in a generation."""
-        self.default_timeout = 0.0
+        self.pins: dict[str, Mesh] = {}
+        """The generation's versions of the meshes asked for so far, fitted to the world."""
+        self._default_timeout = 0.0
         self._world = OwnWorld(claim, own_world) if own_world else None
+        self._builder: Builder | None = None
         self._kept: list[recovery.Candidate] = []
         self._watcher: recovery.Watcher | None = None
-        self._store: Store | None = None
-        self._store_is_blocked = False
+        self._left = False
         self.connection.start()
 
     @property
@@ -77,114 +77,146 @@ class Membership:
         """Whether the user has destroyed the default group."""
         return self.default_group is not None and self.default_group is not groups.default_group()
 
-    def join(self, timeout: float | None, mesh: str = "") -> None:
+    def usable(self, held: HeldGroup) -> bool:
+        return self.session.holds(held.identity.key) and groups.is_registered(held.group)
+
+    def join(self, caller: Caller, mesh: str = "") -> None:
         with self.lock:
-            patience = self._patience(timeout)
-            flow = flows.join(self.session, patience, mesh, forms=self._world is not None)
-            self._run(flow, patience, impatient=timeout is None)
+            flow = flows.join(self.session, self._patience(caller), mesh, self._world is not None)
+            self._run(flow, caller)
             default = groups.default_group()
             assert default is not None
-            self.default_group, self.default_timeout = default, groups.get_timeout(default)
-            self._store, self._store_is_blocked = groups.default_store(), False
+            self._default_timeout = groups.get_timeout(default)
+            self._builder = Builder(self.session, self.lock)
             identity = backends.default_identity()
             kept, self._kept = [candidate.held for candidate in self._kept], []
-            for held in (HeldGroup(identity, default, "", self.default_timeout), *kept):
+            for held in (HeldGroup(identity, default, "", self._default_timeout), *kept):
                 self.held.groups[held.identity.key] = held
+            self.default_group, self.pins = default, {}
             self.session.stand(identity, (held.identity for held in kept))
             self.connection.post()
             self._on_receive()
 
-    def define(self, name: str, definition: Mesh | None, site: str, timeout: float | None) -> Mesh:
-        """The generation's version of a mesh, fitted to the world."""
+    def define(self, caller: Caller, name: str, definition: Mesh | None, site: str) -> Mesh:
+        """Ask for the generation's version of a mesh, and add it to `pins`."""
         with self.lock:
-            patience = self._patience(timeout)
-            stored = self._run(
-                flows.define(self.session, patience, name, definition, site), patience
-            )
-        return stored.mesh.fit(self.session.claim.world_size)
+            flow = flows.define(self.session, self._patience(caller), name, definition, site)
+            stored = self._run(flow, caller)
+        fitted = self.pins[name] = stored.mesh.fit(self.session.claim.world_size)
+        return fitted
 
-    def usable(self, held: HeldGroup) -> bool:
-        return self.session.holds(held.identity.key) and groups.is_registered(held.group)
+    def acquire(self, caller: Caller, wants: Sequence[Want], mesh: str, site: str) -> None:
+        """Make sure that `held` has all of these groups."""
+        with self.releasing():
+            for want in wants:
+                held = self.held.groups.get(want.identity.key)
+                if held and not self.usable(held):
+                    self.held.drop(held)
+        with self.lock:
+            identities = [want.identity for want in wants]
+            flow = flows.acquire(self.session, self._patience(caller), identities, mesh, site)
+            self._run(flow, caller, {want.identity.key: want for want in reversed(wants)})
+            for want in wants:
+                self.extend_timeout(want)
 
-    def acquire(self, wants: Sequence[Want], mesh: str, site: str, timeout: float | None) -> None:
-        """Make sure that `held` has all of these groups. The caller holds `lock`."""
-        for want in wants:
-            held = self.held.groups.get(want.identity.key)
-            if held and not self.usable(held):
-                self.held.destroy(held)
-        patience = self._patience(timeout)
-        flow = flows.acquire(self.session, patience, (want.identity for want in wants), mesh, site)
-        self._run(flow, patience, {want.identity.key: want for want in reversed(wants)})
-        for want in wants:
-            self.held.groups[want.identity.key].extend_timeout(want.timeout or self.default_timeout)
+    def extend_timeout(self, want: Want) -> None:
+        self.held.groups[want.identity.key].extend_timeout(want.timeout or self._default_timeout)
 
-    def recover(self, timeout: float | None) -> None:
+    @contextmanager
+    def releasing(self) -> Iterator[Held]:
+        """Take `lock`. Groups that are dropped meanwhile are destroyed once it is free again."""
+        try:
+            with self.lock:
+                yield self.held
+        finally:
+            self.held.destroy_dropped()
+
+    def recover(self, caller: Caller) -> None:
         if self._world is None:
             raise MeshkeeperError(
                 "recover() needs a default group that the client made, since a replacement can't "
                 "join any other. Leave out init_process_group, and let MeshClient make it."
             )
-        with self.lock:
-            self.session.park(recovering=True)
-        self._stop_watcher()
+        self._park(recovering=True)
         with self.lock:
             if self.default_group is not None:
-                self.default_group = self._store = None
-                self._world.candidates = recovery.park(self.session, self.held.drop_holds())
-        self.join(timeout)
+                self.default_group = self._builder = None
+                self._world.candidates = recovery.park(self.session, self.held.forget_all())
+        self.join(caller)
 
-    def leave(self, destroy: bool = True, died: bool = False) -> None:
-        """With `destroy`, also take down the groups, and the default group if it is ours."""
+    def wake(self) -> None:
+        """Have a waiting request look again at whether its client is open."""
         with self.lock:
-            self.session.park()
-        self._stop_watcher()
-        try:
-            if destroy:
-                with self.lock:
-                    ours = self._world and self.default_group is not None and not self.stale
-                    self.held.destroy_all()
-                    self.default_group = self._store = None
-                    if ours:
-                        groups.destroy_default()
-        finally:
+            self.lock.notify_all()
+
+    def say_goodbye(self, died: bool = False) -> None:
+        """Leave the job. The groups go on working, and are still returned."""
+        if not self._left:
+            self._left = True
+            self._park()
             self.connection.close(died)
             if self._world and not died:
                 self._world.close()
 
-    def _patience(self, timeout: float | None) -> flows.Patience:
+    def leave(self) -> None:
+        """Take down the groups, and the default group if it is ours, and say goodbye."""
+        try:
+            self._park()
+            ours = self._world and self.default_group is not None and not self.stale
+            with self.releasing() as held:
+                self.default_group = self._builder = None
+                held.drop_all()
+            if ours:
+                groups.destroy_default()
+        finally:
+            self.say_goodbye()
+
+    def _park(self, recovering: bool = False) -> None:
+        with self.lock:
+            self.session.park(recovering)
+            watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.stop()
+
+    def _patience(self, caller: Caller) -> flows.Patience:
         return flows.Patience(
-            timeout or settings.DEFAULT_TIMEOUT,
+            caller.seconds,
             time.monotonic,
             lambda text: log.warning("rank %d: %s", self.session.claim.rank, text),
             self.connection.dialer.unavailable,
         )
 
+    def _cancelled(self, caller: Caller) -> MeshkeeperError | None:
+        if caller.closed:
+            return MeshkeeperError("this client was closed during the request")
+        if self._left:
+            return MeshkeeperError(
+                f"this process is exiting, and has left {self.session.claim.job}"
+            )
+        return None
+
     def _run(
-        self,
-        flow: flows.Flow[Result],
-        patience: flows.Patience,
-        wants: dict[str, Want] | None = None,
-        impatient: bool = False,
+        self, flow: flows.Flow[Result], caller: Caller, wants: Mapping[str, Want] | None = None
     ) -> Result:
-        give_up = time.monotonic() + settings.FIRST_CONTACT_SECONDS
+        started = time.monotonic()
         answer: Any = None
         try:
             while True:
+                if error := self._cancelled(caller):
+                    raise error
                 step, answer = flow.send(answer), None
                 self.connection.post()
                 if isinstance(step, flows.Wait):
-                    unreached = not self.connection.reached and not self.session.online
-                    if impatient and unreached and time.monotonic() >= give_up:
-                        raise patience.unavailable(settings.FIRST_CONTACT_SECONDS)
+                    self._check_contact(caller, time.monotonic() - started)
                     self.lock.wait(step.until - time.monotonic())
                 elif isinstance(step, flows.Build):
                     assert wants
-                    answer = self._build(step, wants[step.slot.identity.key], patience.timeout)
+                    answer = self._build(caller, step, wants[step.slot.identity.key])
                 elif isinstance(step, flows.Form):
-                    answer = self._form(step.joined, patience.timeout)
+                    answer = self._form(caller, step.joined)
                 else:
                     assert self._world
-                    answer = self._world.open_store(patience.timeout)
+                    answer = self._world.open_store(caller.seconds)
         except StopIteration as end:
             result: Result = end.value
             return result
@@ -192,92 +224,45 @@ class Membership:
             flow.close()
             self.connection.post()
 
-    def _form(self, joined: Joined, timeout: float) -> MeshkeeperError | None:
+    def _check_contact(self, caller: Caller, waited: float) -> None:
+        """The default timeout is meant for slow ranks, and is far too long for a wrong address."""
+        unreached = not self.connection.reached and not self.session.online
+        if caller.timeout is None and unreached and waited >= settings.FIRST_CONTACT_SECONDS:
+            raise self.connection.dialer.unavailable(settings.FIRST_CONTACT_SECONDS)
+
+    def _form(self, caller: Caller, joined: Joined) -> MeshkeeperError | None:
         world = self._world
         assert world
-        task = Task(lambda: world.form(joined, timeout), self.lock)
+        task = Task(lambda: world.form(joined, caller.seconds), self.lock)
         try:
-            self._kept = task.run(lambda: self.session.broken)
+            self._kept = task.run(lambda: self.session.broken or self._cancelled(caller))
         except BaseException as error:
             recovery.tear_down()
             if not isinstance(error, Exception):
                 raise
-            return self._classify(error, "its default group")
+            return build_error(self.session, error, "its default group")
         world.settle(self._kept)
         return None
 
-    def _build(
-        self, step: flows.Build, want: Want, connect_timeout: float
-    ) -> MeshkeeperError | None:
-        identity, timeout = want.identity, want.timeout or self.default_timeout
-
-        def build() -> ProcessGroup:
-            assert self._store is not None
-            if self._store_is_blocked:  # An abandoned build still waits on its connection.
-                self._store = self._store.clone()  # type: ignore[attr-defined]
-                self._store_is_blocked = False
-            store = PrefixStore(f"meshkeeper/{step.instance}", self._store)
-            return groups.build(
-                identity, step.tag, store, want.options, want.description, connect_timeout, timeout
-            )
-
-        task = Task(build, self.lock)
-        # Other backends don't block here, and may depend on this thread's current device.
-        blocks = "gloo" in backends.kinds(identity.backend) and identity.ranks.size > 1
-        try:
-            group = task.run(lambda: step.slot.spoiled) if blocks else build()
-        except BaseException as cause:
-            groups.discard(step.tag)
-            self._store_is_blocked |= task.abandoned
-            if not isinstance(cause, Exception):
-                raise
-            error = self._classify(cause, str(identity))
-            if isinstance(error, RankLostError) and not step.slot.spoiled:
-                # The coordinator may be about to say which rank it was.
-                self.lock.wait_for(lambda: step.slot.spoiled, _VERDICT_SECONDS)
-            return copy.copy(step.slot.spoiled) or error
+    def _build(self, caller: Caller, step: flows.Build, want: Want) -> MeshkeeperError | None:
+        assert self._builder
+        identity, timeout = want.identity, want.timeout or self._default_timeout
+        group = self._builder.build(
+            step, want, timeout, caller.seconds, lambda: self._cancelled(caller)
+        )
+        if isinstance(group, MeshkeeperError):
+            return group
         self.held.groups[identity.key] = HeldGroup(identity, group, step.instance, timeout)
         keepable = ("gloo", "nccl") if self._world and self._world.settings.keep_nccl else ("gloo",)
         if self._world and identity.backend in keepable:
             traffic.watch(group, identity.backend)
         return None
 
-    def _classify(self, cause: Exception, what: str) -> MeshkeeperError:
-        if isinstance(cause, MeshkeeperError):
-            return cause
-        claim, joined = self.session.claim, self.session.joined
-        text = printable(f"{type(cause).__name__}: {cause}".partition("\n")[0])
-        headline = f"rank {claim.rank} of {claim.job} can't build {what}"
-        error: MeshkeeperError
-        if _STORE_GONE.search(text):
-            host = f"rank 0 ({joined.store_address})" if joined and self._world else "its host"
-            error = RankLostError(
-                f"{headline}: the rendezvous store is gone, because {host} has exited.\n  {text}\n"
-                "Keep rank 0 running for as long as any rank builds groups."
-            )
-        elif _PEER_GONE.search(text):
-            error = RankLostError(f"{headline}: another member has gone.\n  {text}")
-        elif _TIMED_OUT.search(text):
-            error = MissingRanksError(
-                f"{headline}: not every member connected in time.\n  {text}\n"
-                f"Check the network between them, and see `meshkeeper describe {claim.job}`."
-            )
-        else:
-            error = MeshkeeperError(f"{headline}: {text}")
-        # Its frames would keep the half-built group, and so its connections, alive.
-        error.__cause__ = cause.with_traceback(None)
-        return error
-
     def _on_receive(self) -> None:
         session = self.session
         if session.peers_recovering and session.standing and not session.parked:
             self._watcher = self._watcher or recovery.Watcher(session, self.connection, self.held)
 
-    def _on_destroy(self, key: str) -> None:
+    def _on_drop(self, key: str) -> None:
         self.session.release(key)
         self.connection.post()
-
-    def _stop_watcher(self) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.stop()

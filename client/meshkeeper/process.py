@@ -9,25 +9,103 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from . import rendezvous
-from .membership import Membership
+import torch
+import torch.distributed as dist
+
+from meshkeeper_proto.dialing import Credentials, Dialer
+from meshkeeper_proto.errors import InvalidConfigError, MeshkeeperError
+from meshkeeper_proto.mesh import Mesh
+
+from . import rendezvous, settings
+from .membership import Caller, Membership
+from .torch_adapter import backends
+from .world import WorldSettings
 
 if TYPE_CHECKING:
     from .client import MeshClient
 
+FORKED = (
+    "a forked child can't use its parent's job. Look up what it needs, such as its ranks, "
+    "before the fork."
+)
+
 
 class Process:
-    def __init__(self) -> None:
+    def __init__(self, forked_from_worker: bool = False) -> None:
         self.turn = threading.RLock()
         """Held for all that may wait. A hit does without it, so no request holds it up."""
         self.clients: list[MeshClient] = []
         """The open ones, oldest first."""
         self.membership: Membership | None = None
+        """Set from the start of a join."""
+        self.forked_from_worker = forked_from_worker
+
+    def join(
+        self,
+        caller: Caller,
+        arguments: settings.Arguments,
+        job: str | None,
+        mesh: str = "",
+        definition: Mesh | None = None,
+    ) -> tuple[Membership, str]:
+        """Join `job`, unless the process is in one already. The caller has the turn.
+
+        A mesh that the join is for is checked first. Also returns the client's type of device.
+        """
+        if self.forked_from_worker:  # gRPC's threads are gone, and its sockets are the parent's.
+            raise MeshkeeperError(FORKED)
+        if self.membership and self.membership.stale:
+            self.leave()
+        if self.membership:
+            _check_same(self.membership, arguments)
+        known = None
+        if dist.is_initialized():
+            known = settings.Place(dist.get_rank(), dist.get_world_size())
+        place = settings.place(arguments.rank, arguments.world_size, known)
+        if definition:
+            definition.fit(place.world_size)
+        device = torch.device(arguments.device or backends.default_device())
+        if device.type != "cpu":
+            backends.select_device(device, settings.local_rank(), place.rank)
+        if self.membership:
+            return self.membership, device.type
+        if job is None:
+            raise InvalidConfigError(
+                "the client has no job: pass job=, set MESHKEEPER_JOB, or get a mesh first"
+            )
+        dialer = Dialer(
+            arguments.addresses or settings.addresses(None), Credentials.from_environment()
+        )
+        world = None if known else _world_settings(arguments, device.type)
+        membership = self.membership = Membership(job, place, dialer, world)
+        try:
+            membership.join(caller, "" if definition else mesh)
+        except BaseException:
+            self.leave()
+            raise
+        return membership, device.type
 
     def leave(self) -> None:
         membership, self.membership = self.membership, None
         if membership:
             membership.leave()
+
+
+def _world_settings(arguments: settings.Arguments, device: str) -> WorldSettings:
+    backend = backends.resolve(arguments.backend, device)
+    return WorldSettings(backend, arguments.group_timeout, settings.switch("MESHKEEPER_KEEP_NCCL"))
+
+
+def _check_same(membership: Membership, arguments: settings.Arguments) -> None:
+    job, addresses = membership.session.claim.job, membership.connection.dialer.addresses
+    if arguments.job not in (None, job) or arguments.addresses not in (None, addresses):
+        raise InvalidConfigError(
+            f"this process belongs to {job} at {','.join(addresses)}, so it can't join "
+            f"{arguments.job or job} at {','.join(arguments.addresses or addresses)}. "
+            "A process has one job at a time: close its other clients first."
+        )
+    if membership.default_group is None:
+        raise MeshkeeperError(f"the recovery of {job} hasn't finished: call recover() again")
 
 
 _current = Process()
@@ -39,21 +117,21 @@ def current() -> Process:
 
 def _after_fork() -> None:
     global _current
-    if _current.membership:
-        # Leaked on purpose: freeing gRPC's or Gloo's objects would act on the parent's sockets.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current.membership))
-    _current = Process()
+    # Leaked on purpose: freeing gRPC's or Gloo's objects would act on the parent's sockets.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
+    _current = Process(_current.forked_from_worker or _current.membership is not None)
 
 
-def _at_exit() -> None:
+def at_exit() -> None:
     """Say goodbye. The groups stay, as they do in plain torch: later exit handlers may use them."""
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    membership, _current.membership = _current.membership, None
-    if membership:
-        membership.leave(destroy=membership.stale, died=crashed)
+    if membership := _current.membership:
+        membership.say_goodbye(died=crashed)
+        if membership.stale:
+            _current.leave()
     if not crashed:
         rendezvous.finish_lingering()
 
 
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_at_exit)
+atexit.register(at_exit)

@@ -25,6 +25,19 @@ class Place:
     world_size: int
 
 
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """A client's. What is None is found out when it joins."""
+
+    addresses: tuple[str, ...] | None
+    job: str | None
+    rank: int | None
+    world_size: int | None
+    device: str | None
+    backend: str | None
+    group_timeout: float | None
+
+
 def variable(name: str) -> str:
     """Empty counts as unset, since templates often leave a variable so."""
     return os.environ.get(name, "").strip()
@@ -41,9 +54,18 @@ def seconds(what: str, value: object) -> float:
     amount = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(amount, bool) or not isinstance(amount, Real):
         raise InvalidConfigError(f"{what} must be seconds or a timedelta, not {quoted(value)}")
-    if not 0 < float(amount) <= MAX_TIMEOUT_SECONDS:
-        raise InvalidConfigError(f"{what} is {amount} s; it must be above 0 and at most a year")
+    if not amount <= MAX_TIMEOUT_SECONDS or amount <= 0:  # The first test also refuses NaN.
+        raise InvalidConfigError(
+            f"{what} is {quoted(amount)} s; it must be above 0 and at most a year"
+        )
     return float(amount)
+
+
+def integer(what: str, argument: object) -> int | None:
+    try:
+        return None if argument is None else as_integer(what, argument)
+    except InvalidMeshError as error:
+        raise InvalidConfigError(str(error)) from None
 
 
 def addresses(argument: object) -> tuple[str, ...]:
@@ -85,19 +107,13 @@ def per_node_launch() -> bool:
 
 
 def local_rank() -> int | None:
-    return _whole("LOCAL_RANK") if variable("LOCAL_RANK") else None
+    # Many training scripts write -1 for "none".
+    return None if variable("LOCAL_RANK") in ("", "-1") else _whole("LOCAL_RANK")
 
 
-def place(rank: object, world_size: object, of_default_group: Place | None) -> Place:
-    try:
-        given = [
-            v if v is None else as_integer(n, v)
-            for n, v in (("rank", rank), ("world_size", world_size))
-        ]
-    except InvalidMeshError as error:
-        raise InvalidConfigError(str(error)) from None
+def place(rank: int | None, world_size: int | None, of_default_group: Place | None) -> Place:
     if known := of_default_group:
-        if given[0] not in (None, known.rank) or given[1] not in (None, known.world_size):
+        if rank not in (None, known.rank) or world_size not in (None, known.world_size):
             raise InvalidConfigError(
                 f"rank={rank} and world_size={world_size} contradict torch's default group, "
                 f"in which this is rank {known.rank} of {known.world_size}"
@@ -105,8 +121,7 @@ def place(rank: object, world_size: object, of_default_group: Place | None) -> P
         found = known
     else:
         found = Place(
-            _rank() if given[0] is None else given[0],
-            _world_size() if given[1] is None else given[1],
+            _rank() if rank is None else rank, _world_size() if world_size is None else world_size
         )
     if not 0 <= found.rank < found.world_size <= MAX_WORLD_SIZE:
         raise InvalidConfigError(
@@ -124,7 +139,10 @@ def _rank() -> int:
         raise InvalidConfigError(
             f"MESHKEEPER_NODE_RANK is {node}, but MESHKEEPER_NODES is {nodes}: nodes count from 0"
         )
-    return node * _whole("LOCAL_WORLD_SIZE") + _whole("LOCAL_RANK")
+    local, per_node = _whole("LOCAL_RANK"), _whole("LOCAL_WORLD_SIZE")
+    if local >= per_node:
+        raise InvalidConfigError(f"LOCAL_RANK is {local}, but LOCAL_WORLD_SIZE is {per_node}")
+    return node * per_node + local
 
 
 def _world_size() -> int:

@@ -78,7 +78,7 @@ def _main(payload, env, stem):
     Path(f"{stem}.result").write_bytes(pickle.dumps(result))
     # multiprocessing runs no exit handlers, and a script would.
     if process := sys.modules.get("meshkeeper.process"):
-        process._at_exit()
+        process.at_exit()
 
 
 class Launch:
