@@ -1,0 +1,102 @@
+"""One rank's own work for a huge mesh, on torch's fake backend, which connects to nobody."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from meshkeeper import MeshClient
+from meshkeeper_proto import messages as m
+from meshkeeper_proto import wire
+from meshkeeper_proto.mesh import MeshVersion
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from tests.support.ranks import Rank, Ranks
+
+from .crowd import SERVICE
+from .processes import BenchmarkError, Child, Pipe
+from .results import Figure, Row, interleaved
+from .script import JOB, MESH
+
+
+def measure(folder: Path, world_size: int, repeats: int) -> list[Row]:
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    with (
+        Child(_grant_everything) as stand_in,
+        Ranks(folder, {"MESHKEEPER_ADDRESS": stand_in.receive()}) as ranks,
+    ):
+        for stock in interleaved((True, False), repeats):
+            run = functools.partial(_rank, stock=stock)
+            launch = ranks.start(run, world_size, only=[world_size // 3])
+            seconds[stock] += launch.results(timeout=900)
+    calls = sum(world_size // size for size in MESH.fit(world_size).shape)
+    return [
+        Row(
+            f"One rank's work for a 4-D mesh of {world_size:,}",
+            Figure(seconds[False], "s"),
+            f"`init_device_mesh`, {calls:,} groups",
+            Figure(seconds[True], "s"),
+            1 / 50,
+        )
+    ]
+
+
+def _rank(me: Rank, stock: bool) -> float:
+    dist.init_process_group("fake", rank=me.rank, world_size=me.world_size, store=FakeStore())
+    fitted = MESH.fit(me.world_size)
+    started = time.perf_counter()
+    if stock:
+        mesh = init_device_mesh("cpu", fitted.shape, mesh_dim_names=fitted.dim_names)
+    else:
+        mesh = MeshClient(device="cpu").get_mesh(JOB, fitted.shape, fitted.dim_names)
+    seconds = time.perf_counter() - started
+    built = [dist.get_process_group_ranks(group) for group in mesh.get_all_groups()]
+    if built != [list(ranks.sequence()) for _, ranks in fitted.groups_of(me.rank)]:
+        raise BenchmarkError("the mesh has the wrong groups")
+    return seconds
+
+
+def _grant_everything(pipe: Pipe) -> None:
+    """Stands in for the coordinator and all other ranks, so that the whole real client runs."""
+    work = grpc.stream_stream_rpc_method_handler(
+        _work, pb.WorkerBatch.FromString, pb.CoordinatorBatch.SerializeToString
+    )
+    handler = grpc.method_handlers_generic_handler(SERVICE, {"Work": work})
+    server = grpc.server(ThreadPoolExecutor(), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    pipe.send(f"127.0.0.1:{port}")
+    threading.Event().wait()
+
+
+def _work(
+    batches: Iterator[pb.WorkerBatch], context: grpc.ServicerContext
+) -> Iterator[pb.CoordinatorBatch]:
+    context.send_initial_metadata(())
+    reader = wire.WorkerReader()
+    for batch in batches:
+        reader.start_batch()
+        for envelope in batch.messages:
+            if answer := _answer(reader.read(envelope)):
+                out = pb.CoordinatorBatch()
+                wire.write_to_worker(envelope.worker, answer, out.messages.add())
+                yield out
+
+
+def _answer(message: m.FromWorker | None) -> m.ToWorker | None:
+    if isinstance(message, m.Hello) and message.join:
+        return m.Joined(message.join.request, "generation", 1, "", False)
+    if isinstance(message, m.MeshRequest) and message.definition:
+        return m.MeshReply(message.request, MeshVersion(message.definition, 1, False))
+    if isinstance(message, m.Acquire):
+        grants = (m.Grant(identity.key, identity.key, n) for identity, n in message.wants)
+        return m.Grants(message.request, tuple(grants))
+    return None

@@ -1,0 +1,86 @@
+"""The benchmarks run, at tiny sizes, and notice wrong answers. Nothing here is timed."""
+
+import json
+
+import pytest
+
+from benchmarks import group_memory
+from benchmarks.__main__ import main
+from benchmarks.crowd import check_answers
+from benchmarks.processes import BenchmarkError
+from benchmarks.results import Figure, Row, interleaved
+from benchmarks.script import record
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from tests.support.programs import require
+
+
+def run(out, *arguments):
+    assert main([*arguments, "--repeats", "1", "--out", str(out)]) == 0
+    parts = json.loads((out / "results.json").read_text())["parts"]
+    rows = [row for rows in parts.values() for row in rows]
+    table = (out / "results.md").read_text()
+    for row in rows:
+        assert row["work"] in table
+        assert row["ours"]["samples"]
+    return [row["work"] for row in rows]
+
+
+def test_real_ranks(cores, tmp_path):
+    works = run(tmp_path, "--parts", "meshes", "one-rank", "--real-ranks", "4", "--sizes", "256")
+    assert {"A training step, 4 ranks", "One rank's work for a 4-D mesh of 256"} <= set(works)
+
+
+def test_simulated_ranks(cores, tmp_path):
+    require("etcd")
+    works = run(tmp_path, "--parts", "scale", "neighbour", "--sizes", "256")
+    assert "256 simulated ranks reconnect on etcd: CPU" in works
+    assert "The slowest `/metrics` meanwhile" in works
+    assert (tmp_path / "scale.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_group_memory_with_the_cpu_in_place_of_a_gpu(cores, tmp_path):
+    (row,) = group_memory.measure(tmp_path, "cpu", 2, 1)
+    assert "gloo group of 2" in row.work
+    assert len(row.ours.samples) == len(row.theirs.samples) == 1
+
+
+def test_grants_may_come_in_pieces_but_must_be_right():
+    right = record(256, 1).join[0][2].hears
+    (whole,) = pb.CoordinatorBatch.FromString(right).messages
+
+    def pieces(grants):
+        parts = (pb.Grants(request=whole.grants.request, grants=[grant]) for grant in grants)
+        messages = (pb.CoordinatorMessage(worker=whole.worker, grants=part) for part in parts)
+        return [pb.CoordinatorBatch(messages=[message]).SerializeToString() for message in messages]
+
+    grants = list(whole.grants.grants)
+    check_answers(right, pieces(grants))
+    stale = pb.Grant(key=grants[0].key, tag=grants[0].tag, n=1)
+    for wrong in (grants[::-1], grants[:-1], [stale, *grants[1:]]):
+        with pytest.raises(BenchmarkError):
+            check_answers(right, pieces(wrong))
+
+
+def test_a_goal_is_judged_by_the_medians():
+    ours, theirs = Figure([0.002, 0.003, 0.9], "s"), Figure([0.002], "s")
+    assert Row("work", ours, "stock", theirs, 1.4).cells() == [
+        "work",
+        "3 ms (2 to 900)",
+        "stock: 2 ms",
+        "1.5",
+        "at most 1.4: **missed**",
+    ]
+    assert Row("work", ours, "stock", theirs, 1.6).met
+    assert Row("work", ours, limit=0.004).met
+    assert not Row("work", ours, limit=0.002).met
+
+
+def test_every_contender_goes_first_in_turn():
+    assert "".join(interleaved("abc", 3)) == "abcbcacab"
+
+
+@pytest.mark.parametrize("flags", [["--sizes", "1000"], ["--real-ranks", "6"], ["--repeats", "0"]])
+def test_a_size_that_does_not_fit_is_refused(flags, capsys):
+    with pytest.raises(SystemExit):
+        main(flags)
+    assert "not a positive multiple" in capsys.readouterr().err
