@@ -25,13 +25,15 @@ def read_ranks(message: pb.RankList) -> Ranks:
     return Ranks.from_blocks(_blocks(message))
 
 
-def check_total_ranks(lists: Iterable[pb.RankList]) -> None:
-    """Refuse rank lists that together would take too long to expand."""
-    total = sum(count_ranks(_blocks(ranks)) for ranks in lists)
+def check_total_ranks(lists: Iterable[pb.RankList], earlier: int = 0) -> int:
+    """Refuse rank lists that together would take too long to expand. Returns the new total."""
+    # A list that is too long by itself is refused unexpanded, with an error of its own.
+    total = earlier + sum(min(count_ranks(_blocks(ranks)), MAX_WORLD_SIZE) for ranks in lists)
     if total > MAX_RANKS_PER_MESSAGE:
         raise InvalidMeshError(
-            f"a request lists {total} ranks in all; the limit is {MAX_RANKS_PER_MESSAGE}"
+            f"a request lists {total} ranks in all, past the limit of {MAX_RANKS_PER_MESSAGE}"
         )
+    return total
 
 
 def _blocks(message: pb.RankList) -> list[Block]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from . import codec
 from . import messages as m
@@ -11,11 +13,13 @@ from .identity import Identity
 from .limits import (
     MAX_GROUPS_PER_REQUEST,
     MAX_GROUPS_PER_WORKER,
-    MAX_RANKS_PER_MESSAGE,
     MAX_WORLD_SIZE,
 )
+from .mesh import Mesh
 from .text import check_job_name, check_label, check_mesh_name, printable
 from .v1 import meshkeeper_pb2 as pb
+
+Value = TypeVar("Value")
 
 _MAX_CONSUMED = 2**31
 _CACHE_BYTES = 16 << 20
@@ -71,16 +75,16 @@ def _write_report(report: m.Report, out: pb.Report) -> None:
 
 
 class WorkerReader:
-    """Reads workers' messages. Every member of a group sends its identity, so those are cached."""
+    """Reads workers' messages. Many ranks send the same identity or mesh, so those are cached."""
 
     def __init__(self) -> None:
-        self._identities: dict[bytes, Identity] = {}
-        self._cached_bytes = 0
-        self._budget = 0
+        self._identities: _Cache[Identity] = _Cache()
+        self._meshes: _Cache[Mesh] = _Cache()
+        self._expanded = 0
 
     def start_batch(self) -> None:
         """Renew the limit on how many ranks may be expanded."""
-        self._budget = MAX_RANKS_PER_MESSAGE
+        self._expanded = 0
 
     def read(self, message: pb.WorkerMessage) -> m.FromWorker | None:
         """None for a kind of message that only a newer release knows."""
@@ -88,7 +92,7 @@ class WorkerReader:
             case "hello":
                 return self._hello(message.hello)
             case "mesh":
-                return _read_mesh_request(message.mesh)
+                return self._mesh_request(message.mesh)
             case "acquire":
                 return self._acquire(message.acquire)
             case "report":
@@ -122,56 +126,81 @@ class WorkerReader:
             hello.epoch, claim, hello.generation, hello.parked, hello.recovering, join, report
         )
 
+    def _mesh_request(self, request: pb.MeshRequest) -> m.MeshRequest:
+        name = check_mesh_name(request.name)
+        mesh = self._mesh(request.definition) if request.HasField("definition") else None
+        if mesh and mesh.name != name:
+            raise InvalidMeshError(f"a request for mesh {name} defines {mesh.name}")
+        return m.MeshRequest(request.request, name, mesh, printable(request.site), request.turn)
+
     def _acquire(self, acquire: pb.Acquire) -> m.Acquire:
         _check_count(acquire.wants, MAX_GROUPS_PER_REQUEST, "a request")
-        wants = tuple([(self._identity(w.identity), _consumed(w.consumed)) for w in acquire.wants])
+        listed = list(acquire.wants)
+        identities = self._identify([want.identity for want in listed])
+        wants = tuple(zip(identities, [_consumed(want.consumed) for want in listed], strict=True))
         return m.Acquire(
             acquire.request, wants, printable(acquire.mesh), printable(acquire.site), acquire.turn
         )
 
     def _report(self, report: pb.Report) -> m.Report:
         _check_count(report.groups, MAX_GROUPS_PER_WORKER, "a worker")
-        groups = tuple([self._state(group) for group in report.groups])
-        return m.Report(groups, report.standing, report.hits)
+        listed = list(report.groups)
+        identities = self._identify([state.identity for state in listed])
+        return m.Report(tuple(map(_read_state, listed, identities)), report.standing, report.hits)
 
-    def _state(self, state: pb.GroupState) -> m.GroupState:
-        phase = _PHASES.get(state.phase)
-        if phase is None:
-            raise InvalidMeshError(f"a group is reported in the unknown phase {state.phase}")
-        traffic = None
-        if state.HasField("traffic"):
-            traffic = m.Traffic(state.traffic.collectives, state.traffic.balance)
-        reason = printable(state.reason) if phase is m.Phase.FAILED else ""
-        identity = self._identity(state.identity)
-        return m.GroupState(identity, _consumed(state.consumed), phase, reason, traffic)
+    def _identify(self, messages: list[pb.Identity]) -> list[Identity]:
+        encodings = [message.SerializeToString() for message in messages]
+        try:
+            return [self._identities[encoded] for encoded in encodings]
+        except KeyError:
+            pass
+        found = {encoded: self._identities.get(encoded) for encoded in encodings}
+        new = {e: message for e, message in zip(encodings, messages, strict=True) if not found[e]}
+        self._spend(message.ranks for message in new.values())
+        read = {encoded: codec.read_identity(message) for encoded, message in new.items()}
+        for encoded, identity in read.items():
+            self._identities.put(encoded, identity)
+        return [found[encoded] or read[encoded] for encoded in encodings]
 
-    def _identity(self, message: pb.Identity) -> Identity:
+    def _mesh(self, message: pb.Mesh) -> Mesh:
         encoded = message.SerializeToString()
-        identity = self._identities.get(encoded)
-        if identity is None:
-            if self._budget < 0:
-                raise InvalidMeshError(
-                    f"a message lists more than the limit of {MAX_RANKS_PER_MESSAGE} ranks in all"
-                )
-            identity = codec.read_identity(message)
-            self._budget -= identity.ranks.size
-            self._cached_bytes += len(encoded) + 64
-            if self._cached_bytes > _CACHE_BYTES:
-                self._identities.clear()
-                self._cached_bytes = 0
-            self._identities[encoded] = identity
-        return identity
+        mesh = self._meshes.get(encoded)
+        if mesh is None:
+            self._spend([message.ranks])
+            mesh = codec.read_mesh(message)
+            self._meshes.put(encoded, mesh)
+        return mesh
+
+    def _spend(self, lists: Iterable[pb.RankList]) -> None:
+        """Count ranks against the batch's limit, before any of them is expanded."""
+        self._expanded = codec.check_total_ranks(lists, self._expanded)
+
+
+class _Cache(dict[bytes, Value]):
+    """Values by their encoding. It starts afresh when it is full."""
+
+    _size = 0
+
+    def put(self, encoded: bytes, value: Value) -> None:
+        self._size += len(encoded) + 64
+        if self._size > _CACHE_BYTES:
+            self.clear()
+            self._size = 0
+        self[encoded] = value
 
 
 _PHASES = {int(phase): phase for phase in m.Phase}
 
 
-def _read_mesh_request(request: pb.MeshRequest) -> m.MeshRequest:
-    name = check_mesh_name(request.name)
-    definition = codec.read_mesh(request.definition) if request.HasField("definition") else None
-    if definition and definition.name != name:
-        raise InvalidMeshError(f"a request for mesh {name} defines {definition.name}")
-    return m.MeshRequest(request.request, name, definition, printable(request.site), request.turn)
+def _read_state(state: pb.GroupState, identity: Identity) -> m.GroupState:
+    phase = _PHASES.get(state.phase)
+    if phase is None:
+        raise InvalidMeshError(f"a group is reported in the unknown phase {state.phase}")
+    traffic = None
+    if state.HasField("traffic"):
+        traffic = m.Traffic(state.traffic.collectives, state.traffic.balance)
+    reason = printable(state.reason) if phase is m.Phase.FAILED else ""
+    return m.GroupState(identity, _consumed(state.consumed), phase, reason, traffic)
 
 
 def _check_count(groups: Sequence[object], limit: int, owner: str) -> None:
@@ -189,9 +218,10 @@ def write_to_worker(worker: int, message: m.ToWorker, out: pb.CoordinatorMessage
     out.worker = worker
     match message:
         case m.Grants(request, grants):
-            out.grants.request = request
+            body = out.grants
+            body.request, add = request, body.grants.add
             for grant in grants:
-                out.grants.grants.add(key=grant.key, tag=grant.tag, n=grant.n)
+                add(key=grant.key, tag=grant.tag, n=grant.n)
         case m.Joined():
             joined = out.joined
             joined.request, joined.generation = message.request, message.generation
@@ -199,7 +229,7 @@ def write_to_worker(worker: int, message: m.ToWorker, out: pb.CoordinatorMessage
             joined.store_address = message.store_address
         case m.MeshReply(request, mesh):
             out.mesh.request = request
-            out.mesh.mesh.CopyFrom(codec.write_mesh_version(mesh))
+            out.mesh.mesh.CopyFrom(_write_mesh_version(mesh))
         case m.Waiting(request, explanation):
             out.waiting.CopyFrom(pb.Waiting(request=request, explanation=explanation))
         case m.Failure(request, error):
@@ -212,6 +242,10 @@ def write_to_worker(worker: int, message: m.ToWorker, out: pb.CoordinatorMessage
             out.broken.CopyFrom(pb.Broken(generation=generation, error=_write_error(error)))
         case m.Recovering(generation, close):
             out.recovering.CopyFrom(pb.Recovering(generation=generation, close=close))
+
+
+# Every rank of a job is sent the same one.
+_write_mesh_version = functools.lru_cache(maxsize=16)(codec.write_mesh_version)
 
 
 def read_to_worker(message: pb.CoordinatorMessage) -> m.ToWorker | None:
