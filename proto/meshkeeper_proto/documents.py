@@ -83,6 +83,9 @@ def read_documents(data: bytes) -> list[Node]:
         line = _line_of(text, text.find(chr(error.character)))
         problem = f"the character U+{error.character:04X} is not allowed; is this a text file?"
         raise LocatedError(line, problem) from None
+    except (ValueError, OverflowError):  # Only PyYAML's pure-Python parser lets these out.
+        line = _line_of(text, text.find("\\U"))
+        raise LocatedError(line, "a \\U escape is not a Unicode character") from None
 
 
 def _decode(data: bytes) -> tuple[str, bool]:

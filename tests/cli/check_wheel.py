@@ -1,5 +1,6 @@
 """`make check-wheel`: builds the wheel, and uses it in a fresh environment outside the checkout."""
 
+import fcntl
 import importlib.metadata
 import json
 import os
@@ -36,8 +37,8 @@ def check(folder):
     (wheel,) = folder.glob("*.whl")
     run(sys.executable, "-m", "venv", "venv")
     (built,) = importlib.metadata.distributions(path=[str(wheel)])
-    install("--no-deps", wheel)
     install(*(need for need in built.requires if not re.search(r"^torch\b|extra ==", need)))
+    install("--no-deps", wheel)
 
     run("python", "-c", "import importlib.util as u; assert not u.find_spec('torch')")
     (folder / "mesh.yaml").write_text("name: job-42\ndims: [{name: dp, size: 4}]\n")
@@ -47,7 +48,10 @@ def check(folder):
     assert listed == [{"name": "job-42", "version": 1, "dims": [{"name": "dp", "size": 4}]}], listed
 
     install(os.environ.get("TORCH", "torch"), wheel)
-    run("meshkeeper", "demo")
+    # Like the tests' `cores` fixture: runs that share a machine take turns with their ranks.
+    with (Path(tempfile.gettempdir()) / "meshkeeper-tests.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run("meshkeeper", "demo")
 
 
 if __name__ == "__main__":

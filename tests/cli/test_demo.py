@@ -32,7 +32,7 @@ def test_the_demo_measures_both_sides_on_loopback_and_leaves_nothing(alone, scra
     rows = {what: cells for what, *cells in (re.split("  +", row) for row in output.splitlines())}
     assert rows["groups built"] == ["12", "2"]
     assert rows["names that survived the restart"] == ["0 of 12", "12 of 12"]
-    assert rows["a DTensor saved before it loads with"][1] == "right values"
+    assert rows["a saved DTensor then loads with"][1] == "right values"
     first, last = (list(map(float, rows[f"loss at step {step}"])) for step in (1, 10))
     assert last[0] == last[1] < first[0] == first[1]
     for what in ("threads", "descriptors"):

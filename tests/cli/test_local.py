@@ -49,6 +49,11 @@ def test_other_endings_have_a_shell_s_exit_status(alone, scratch, words, status)
     assert os.listdir(scratch) == []
 
 
+def test_our_grpc_settings_are_not_forced_on_the_command(alone):
+    alone.environment.pop("GRPC_VERBOSITY", None)
+    assert "GRPC_VERBOSITY" not in alone.ok("local", "env")
+
+
 def test_a_bad_mesh_file_runs_nothing(alone):
     assert "<stdin>:1:" in alone.fails("local", "-f", "-", "--", "echo", "ran", stdin="name: j")
 

@@ -163,6 +163,7 @@ def test_spellings_of_a_size(written, size):
         (CLEAN.replace("[dp, tp]", "[dp, pp]"), 11, "flattens ['dp', 'pp']"),
         (CLEAN + "version: latest\n", 12, "the version must be a whole number"),
         (CLEAN.encode("latin-1"), 7, "save the file as UTF-8"),
+        (one_dim('size: 1, lane: "\\U99999999"'), 3, "Unicode character"),
         (b"name: j\n\x00\x01", 2, "U+0000 is not allowed"),
         ("name: j\ndims:\n\t- size: 1\n", 3, "line 3 is indented with a tab"),
         (CLEAN.replace("name: job", "name:\xa0job"), 2, "line 1 has a no-break space"),

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from meshkeeper_proto.errors import InvalidConfigError
+from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES
 from meshkeeper_proto.text import printable
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
@@ -17,7 +18,6 @@ from .coordinator import Coordinator
 
 _TIMEOUT = 300.0
 _PIECE_BYTES = 1 << 20
-_MAX_BYTES = 1 << 30
 
 
 def export(args: argparse.Namespace) -> None:
@@ -51,8 +51,10 @@ def _read_pieces(path: str) -> list[pb.ArchivePiece]:
     try:
         with open(0 if path == "-" else path, "rb") as file:
             while data := file.read(_PIECE_BYTES):
-                if len(pieces) * _PIECE_BYTES >= _MAX_BYTES:
-                    raise InvalidConfigError(f"an archive is limited to {_MAX_BYTES >> 20} MiB")
+                if len(pieces) * _PIECE_BYTES >= MAX_ARCHIVE_BYTES:
+                    raise InvalidConfigError(
+                        f"an archive is limited to {MAX_ARCHIVE_BYTES >> 20} MiB"
+                    )
                 pieces.append(pb.ArchivePiece(data=data))
     except OSError as error:
         raise InvalidConfigError(f"can't read {printable(path)}: {error.strerror}") from None

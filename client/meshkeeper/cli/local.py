@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 
+from meshkeeper_proto import unset_grpc_defaults
 from meshkeeper_proto.meshfile import read_mesh_file
 from meshkeeper_proto.text import quoted
 
@@ -35,6 +36,7 @@ def local(args: argparse.Namespace) -> int:
         store_meshes(coordinator.operator(), meshes)
         if pending := signal.sigpending() & _PASSED_ON:
             return 128 + int(min(pending))
+        unset_grpc_defaults()  # They are ours, and the command may use gRPC for something else.
         try:
             pid = os.posix_spawnp(
                 args.words[0],

@@ -31,7 +31,7 @@ class Side:
             "loss at step 1": f"{self._loss(0):.6f}",
             f"loss at step {STEPS}": f"{self._loss(-1):.6f}",
             "names that survived the restart": f"{survived} of {len(uses)}",
-            "a DTensor saved before it loads with": max(outcomes),
+            "a saved DTensor then loads with": ", ".join(sorted(outcomes)),
         }
 
     def _loss(self, step: int) -> float:
