@@ -20,10 +20,12 @@ import cloudpickle
 
 from tests.support.waiting import wait_until
 
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "torch", "torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo"]
-)
+_TORCH = ["torch", "torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo"]
+# Importing gRPC starts nothing, so it is safe to fork afterwards.
+_context.set_forkserver_preload(["pytest", *_TORCH, "meshkeeper.client"])
 
 
 @dataclass
@@ -165,7 +167,7 @@ class Ranks:
                 "MASTER_PORT": port,
                 "MESHKEEPER_HOST": "127.0.0.1",
                 "MESHKEEPER_TIMEOUT": 60,
-                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+                "GLOO_SOCKET_IFNAME": LOOPBACK,
                 **self.env,
                 **((env(rank) if callable(env) else env) or {}),
             }
