@@ -17,7 +17,8 @@ from .connection import Connection
 from .held import Held, HeldGroup
 from .keeping import Offer, why_not_keep
 from .session import Session
-from .torch_adapter import groups, traffic
+from .torch_adapter import groups, severing, traffic
+from .torch_adapter.probe import Probe
 
 log = logging.getLogger("meshkeeper")
 
@@ -32,6 +33,12 @@ def measure(session: Session, held: HeldGroup) -> Traffic | None:
     measured = traffic.measure(held.group) if usable else None
     session.note_traffic(key, measured)
     return measured
+
+
+def _mark_broken(held_groups: Iterable[HeldGroup]) -> None:
+    """The coordinator would close these too, but only once it is sure that their member is lost."""
+    for held in held_groups:
+        held.severed |= bool(held.instance) and traffic.has_broken(held.group)
 
 
 class Watcher:
@@ -56,12 +63,13 @@ class Watcher:
 
     def _run(self) -> None:
         log.warning("other ranks of %s have called recover()", self._session.claim.job)
+        with self._connection.changed:
+            _mark_broken(self._held.groups.values())
         severed: set[ProcessGroup] = set()
         while not self._stop.is_set():
-            for group in self._doomed():
-                if group not in severed:
-                    severed.add(group)
-                    groups.sever(group)
+            doomed = [group for group in self._doomed() if group not in severed]
+            severing.sever(doomed)
+            severed.update(doomed)
             self._stop.wait(_WATCH_SECONDS)
 
     def _doomed(self) -> list[ProcessGroup]:
@@ -92,8 +100,9 @@ class Candidate:
     in_doubt: bool = False
 
 
-def park(session: Session, held_groups: Iterable[HeldGroup]) -> list[Candidate]:
+def park(session: Session, held_groups: list[HeldGroup]) -> list[Candidate]:
     """Take down the default group, and every other that can't be kept."""
+    _mark_broken(held_groups)
     candidates = []
     for held in held_groups:
         if measure(session, held):
@@ -106,54 +115,68 @@ def park(session: Session, held_groups: Iterable[HeldGroup]) -> list[Candidate]:
 
 def tear_down() -> None:
     # Destroying a group frees no blocked peer while the user still has a reference to it.
-    for group in groups.registered():
-        groups.sever(group, gloo_only=True)
+    severing.sever(groups.registered(), gloo_only=True)
     groups.destroy_default(abort=True)
 
 
-def drop(candidate: Candidate) -> None:
-    traffic.forget(candidate.held.group)
-    groups.sever(candidate.held.group)
+def settle(candidates: list[Candidate], kept: list[Candidate]) -> None:
+    """Put the kept groups back into torch's tables, and let all others go."""
+    dropped = [candidate.held.group for candidate in candidates if candidate not in kept]
+    for group in dropped:
+        traffic.forget(group)
+    severing.sever(dropped)
+    severing.sweep()
+    for candidate in kept:
+        groups.attach(candidate.detached)
 
 
 def choose(
-    store: Store, candidates: list[Candidate], world_size: int, nonce: int, stores_up: list[str]
-) -> list[Candidate]:
+    store: Store, candidates: list[Candidate], world_size: int, nonce: int, stores_up: set[str]
+) -> tuple[list[Candidate], set[str]]:
     """Agree with the other ranks, all of which call this, on the candidates to keep.
 
     `stores_up` are the earlier generations whose rendezvous stores this process still hosts.
+    Those that some rank's kept groups need are returned too.
     """
+    offered: dict[Candidate, Traffic] = {}
     for candidate in candidates:
         held = candidate.held
         if not candidate.in_doubt and (measured := traffic.measure(held.group)):
+            offered[candidate] = measured
             offer = [held.instance, measured.collectives, measured.balance]
             store.append(f"offers/{held.identity.key}", json.dumps(offer) + "\n")  # type: ignore[attr-defined]
     for generation in stores_up:
         store.set(f"store-up/{generation}", "")
     rendezvous.barrier(store, "offered", world_size)
-    quiet = [candidate for candidate in candidates if _is_quiet(store, candidate.held)]
+    quiet = [candidate for candidate in offered if _is_quiet(store, candidate.held)]
     for candidate in quiet:
         candidate.in_doubt = True
     # All at once, so that a group whose probe hangs doesn't make its members late for the others.
-    probes = [
-        traffic.Probe(c.held.group, c.held.identity.backend, nonce, _PROBE_SECONDS) for c in quiet
-    ]
+    probes = [Probe(c.held.group, offered[c], nonce, _PROBE_SECONDS) for c in quiet]
     for candidate, probe in zip(quiet, probes, strict=True):
-        candidate.in_doubt = not probe.passed()
+        held, candidate.in_doubt = candidate.held, not probe.passed()
         if candidate.in_doubt:
-            store.set(f"failed/{candidate.held.identity.key}", "")
+            log.info("rebuilding %s: it failed its probe", held.identity)
+            store.set(f"failed/{held.identity.key}", "")
+        elif generation := _store_needed_by(held):
+            store.set(f"store-needed/{generation}", "")
     rendezvous.barrier(store, "probed", world_size)
-    return [c for c in quiet if not store.check([f"failed/{c.held.identity.key}"])]
+    kept = [c for c in quiet if not store.check([f"failed/{c.held.identity.key}"])]
+    return kept, {g for g in stores_up if store.check([f"store-needed/{g}"])}
 
 
 def _is_quiet(store: Store, held: HeldGroup) -> bool:
-    key = f"offers/{held.identity.key}"
-    lines = store.get(key).splitlines() if store.check([key]) else []
+    lines = store.get(f"offers/{held.identity.key}").splitlines()
     offers = [Offer(i, Traffic(c, b)) for i, c, b in map(json.loads, lines)]
     reason = why_not_keep(offers, held.identity.ranks.size)
-    built_in = held.instance.partition("/")[0]
-    if not reason and held.identity.backend == "nccl" and not store.check([f"store-up/{built_in}"]):
-        reason = "NCCL goes on using the store that it was built on, whose host is gone"
+    generation = _store_needed_by(held)
+    if not reason and generation and not store.check([f"store-up/{generation}"]):
+        reason = "the rendezvous store that it was built on is gone"
     if reason:
         log.info("rebuilding %s: %s", held.identity, reason)
     return reason is None
+
+
+def _store_needed_by(held: HeldGroup) -> str:
+    """NCCL connects lazily, through the store of the generation that built the group."""
+    return held.instance.partition("/")[0] if held.identity.backend == "nccl" else ""

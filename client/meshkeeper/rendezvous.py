@@ -6,6 +6,7 @@ import ipaddress
 import socket
 import threading
 import time
+from collections.abc import Container
 from datetime import timedelta
 
 import psutil
@@ -20,7 +21,36 @@ _LINGER_SECONDS = 5.0
 _lingering: list[threading.Thread] = []
 
 
-def open_store(timeout: float) -> tuple[TCPStore, str]:
+class Host:
+    """Rank 0's stores. It alone refers to them, so that it can close them."""
+
+    def __init__(self) -> None:
+        self._unused: tuple[TCPStore, str] | None = None
+        self._by_generation: dict[str, TCPStore] = {}
+
+    def open(self, timeout: float) -> str:
+        """The address of the next generation's store."""
+        # A join that timed out may have been granted all the same, with this store's address.
+        self._unused = self._unused or _open_store(timeout)
+        return self._unused[1]
+
+    def connect(self, generation: str) -> Store:
+        """Give the open store to a generation, and return a client of it."""
+        assert self._unused
+        self._by_generation[generation], self._unused = self._unused[0], None
+        client: Store = self._by_generation[generation].clone()  # type: ignore[attr-defined]
+        return client
+
+    def close_all_but(self, generations: Container[str]) -> None:
+        self._by_generation = {g: s for g, s in self._by_generation.items() if g in generations}
+
+    def close(self) -> None:
+        if self._by_generation:
+            _linger(next(reversed(self._by_generation.values())))
+        self._by_generation, self._unused = {}, None
+
+
+def _open_store(timeout: float) -> tuple[TCPStore, str]:
     """A new store, and the address at which the other ranks find it."""
     host = _own_host()
     limit = timedelta(seconds=timeout)
@@ -43,7 +73,7 @@ def open_store(timeout: float) -> tuple[TCPStore, str]:
     return store, f"{host}:{store.port}"
 
 
-def connect(address: str, timeout: float) -> TCPStore:
+def connect(address: str, timeout: float) -> Store:
     if not address:
         raise InvalidConfigError(
             "rank 0 has a default group of its own, and this rank has none. "
@@ -69,7 +99,7 @@ def barrier(store: Store, name: str, size: int) -> None:
     store.wait([f"{name}/open"])
 
 
-def linger(store: TCPStore) -> None:
+def _linger(store: TCPStore) -> None:
     """Keep a store up a little longer, in the background: slower ranks may still be building."""
 
     def wait() -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
-from torch.distributed import PrefixStore, TCPStore
+from torch.distributed import PrefixStore
 
 from meshkeeper_proto.messages import Claim, Joined
 
 from . import recovery, rendezvous
 from .recovery import Candidate
-from .torch_adapter import groups
+from .torch_adapter import backends, groups, traffic
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,49 +27,50 @@ class OwnWorld:
         self.candidates: list[Candidate] = []
         """Groups from before a recovery that is under way."""
         self._claim = claim
-        self._unused: tuple[TCPStore, str] | None = None
-        self._hosted: dict[str, TCPStore] = {}
-        """By generation, on rank 0."""
+        self._host = rendezvous.Host()
+        self._stores_in_use: set[str] = set()
+        """The generations over whose stores NCCL groups that may be kept were built."""
+        self._has_formed = False
+        if "gloo" in backends.kinds(settings.backend):
+            traffic.install()
 
     def open_store(self, timeout: float) -> str:
-        # A join that timed out may have been granted all the same, with this store's address.
-        self._unused = self._unused or rendezvous.open_store(timeout)
-        return self._unused[1]
+        # Closing the others frees every thread, on any rank, that waits for a key in them.
+        self._host.close_all_but(self._stores_in_use)
+        return self._host.open(timeout)
 
     def form(self, joined: Joined, timeout: float) -> list[Candidate]:
         """Build the generation's default group. Returns the candidates that are kept. Blocks."""
-        earlier = list(self._hosted) if self.settings.keep_nccl else []
-        self._hosted = {generation: self._hosted[generation] for generation in earlier}
-        if self._unused:
-            tcp = self._hosted[joined.generation] = self._unused[0]
-            self._unused = None
+        rank, size = self._claim.rank, self._claim.world_size
+        if rank == 0:
+            tcp = self._host.connect(joined.generation)
         else:
             tcp = rendezvous.connect(joined.store_address, timeout)
-        rank, size = self._claim.rank, self._claim.world_size
-        store = PrefixStore("default_pg", tcp)
+        # A generation that rank 0 never heard of leaves its store to the next.
+        store = PrefixStore(joined.generation, tcp)
+        hook = sys.excepthook
         groups.init_default(
             self.settings.backend, store, rank, size, timeout, self.settings.timeout
         )
-        ours = PrefixStore("meshkeeper", tcp)
-        kept = []
+        if self._has_formed:  # torch wraps it each time, to put the rank before a traceback.
+            sys.excepthook = hook
+        self._has_formed = True
+        ours = PrefixStore("meshkeeper", store)
+        kept: list[Candidate] = []
+        needed: set[str] = set()
         if joined.recovered:
             nonce = int(joined.generation[:12], 16)
-            kept = recovery.choose(ours, self.candidates, size, nonce, earlier)
+            kept, needed = recovery.choose(ours, self.candidates, size, nonce, self._stores_in_use)
         # So that nobody starts to train while another rank goes back to join again.
         rendezvous.barrier(ours, "standing", size)
+        if rank == 0 and self.settings.keep_nccl:
+            self._stores_in_use = {*needed, joined.generation}
         return kept
 
     def settle(self, kept: list[Candidate]) -> None:
-        """Put the kept groups back into torch's tables, and let the other candidates go."""
         candidates, self.candidates = self.candidates, []
-        for candidate in candidates:
-            if candidate in kept:
-                groups.attach(candidate.detached)
-            else:
-                recovery.drop(candidate)
+        recovery.settle(candidates, kept)
 
     def close(self) -> None:
         self.settle([])
-        if self._hosted:
-            rendezvous.linger(next(reversed(self._hosted.values())))
-        self._hosted, self._unused = {}, None
+        self._host.close()

@@ -44,7 +44,10 @@ def review(job: Job, generation: Generation, recovery: Recovery) -> int:
             members = [generation.seats[rank] for rank in group.members]
             running = [worker for worker in members if worker.claim.rank not in generation.gone]
             looked += len(members)
-            if 0 < len(running) < len(members) and _must_close(job, recovery, group, members):
+            # Ranks that meet no parked one would never hear of the recovery.
+            overdue = len(members) > 1 and job.now >= recovery.since + job.timing.recovery_grace
+            mixed = len(running) < len(members)
+            if running and (overdue or (mixed and _must_close(job, recovery, group, members))):
                 recovery.closed.add(group)
                 for worker in running:
                     job.send(worker, Recovering(generation.roster.id, (group.identity.key,)))
@@ -61,9 +64,8 @@ def _must_close(job: Job, recovery: Recovery, group: Group, members: list[Worker
         return True
     if len(traffic) == len(members) and sum(t.balance for t in traffic.values()) % 2**64:
         since = recovery.unbalanced_since.setdefault(group, job.now)
-        if job.now >= since + _UNBALANCED_SECONDS:
-            return True
-    return job.now >= recovery.since + job.timing.recovery_grace
+        return job.now >= since + _UNBALANCED_SECONDS
+    return False
 
 
 def describe(job: Job, generation: Generation, recovery: Recovery) -> str:
