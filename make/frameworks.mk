@@ -2,7 +2,7 @@
 # of its own, of 1 to 2 GB with a CPU build of torch.
 
 FRAMEWORKS := megatron torchtitan torchrec accelerate
-FRAMEWORK_ROUNDS ?= 3
+FRAMEWORK_ROUNDS ?= 5
 
 PACKAGES_megatron := megatron-core==0.16.1
 PACKAGES_torchtitan := torchtitan==0.4.0
@@ -17,7 +17,8 @@ FRAMEWORK_TESTS := $(FRAMEWORKS:%=test-framework-%)
 test-frameworks: $(FRAMEWORK_TESTS)
 
 $(FRAMEWORK_TESTS): test-framework-%: .venv-%/.ready
-	.venv-$*/bin/python tests/frameworks/compare.py $* $(FRAMEWORK_ROUNDS)
+	OMP_NUM_THREADS=1 .venv-$*/bin/meshkeeper local -- \
+		.venv-$*/bin/python tests/frameworks/compare.py $* $(FRAMEWORK_ROUNDS)
 
 $(FRAMEWORKS:%=.venv-%/.ready): .venv-%/.ready: pyproject.toml make/frameworks.mk
 	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*

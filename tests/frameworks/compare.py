@@ -1,43 +1,75 @@
 """Runs a framework on 8 Gloo ranks, stock and under `meshkeeper run --share`, and compares.
 
-Usage: python tests/frameworks/compare.py NAME [ROUNDS], in the framework's environment.
+Usage, in the framework's environment: meshkeeper local -- python compare.py NAME ROUNDS
 """
 
+import importlib
 import json
+import multiprocessing
 import os
+import runpy
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+# Loaded before the fork, as the framework is. Optimizers import dynamo at their first use.
+import torch._dynamo  # noqa: F401
+
+import meshkeeper.client  # noqa: F401
+from meshkeeper.run.main import main as meshkeeper_run
+
 WORLD_SIZE = 8
 
 
-def launch(name, *, share):
+def launch(start, name, *, share):
     """Each rank's findings."""
-    script = Path(__file__).with_name(f"with_{name}.py")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command = [*torchrun, f"--nproc-per-node={WORLD_SIZE}"]
+    os.environ["MESHKEEPER_JOB"] = name
     with tempfile.TemporaryDirectory() as folder:
-        if share:
-            # A fresh coordinator each time: equal tags then owe nothing to its store.
-            local = [sys.executable, "-m", "meshkeeper", "local", "--"]
-            report = ["--report", f"{folder}/report-{{rank}}.json"]
-            command = [*local, *command, "-m", "meshkeeper", "run", "--share", *report]
-        done = subprocess.run(
-            [*command, script, folder],
-            env={**os.environ, "MESHKEEPER_JOB": name, "OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            sys.exit(f"{done.stdout}{done.stderr}{name} failed with status {done.returncode}")
+        flags = ["--share", "--report", f"{folder}/report-{{rank}}.json"] if share else []
+        start(flags, [str(Path(__file__).with_name(f"with_{name}.py")), folder])
         kinds = ["probe", "report"] if share else ["probe"]
         return [
             {kind: json.loads(Path(folder, f"{kind}-{rank}.json").read_text()) for kind in kinds}
             for rank in range(WORLD_SIZE)
         ]
+
+
+def with_torchrun(flags, command):
+    """The manual's recipe. Every rank imports the framework, which takes most of the time."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={WORLD_SIZE}"]
+    wrapper = ["-m", "meshkeeper", "run", *flags]
+    done = subprocess.run(
+        [sys.executable, *torchrun, *wrapper, *command], capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{done.stdout}{done.stderr}torchrun failed with status {done.returncode}")
+
+
+def by_forking(flags, command):
+    """From this process, which has the framework loaded."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = str(listener.getsockname()[1])
+
+    def run_rank(rank):
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(WORLD_SIZE))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        if flags:
+            meshkeeper_run([*flags, *command])
+        else:
+            sys.argv = command
+            runpy.run_path(command[0], run_name="__main__")
+
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=[str(r)], daemon=True) for r in range(WORLD_SIZE)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+        if rank.exitcode:
+            sys.exit(f"a rank failed with status {rank.exitcode}")
 
 
 def check(stock_runs, shared_runs):
@@ -65,12 +97,15 @@ def show(name, stock_runs, shared_runs):
         print(f"  {figure:<10} stock {cells[0]:<20} shared {cells[1]}")
 
 
-def main(name, rounds="3"):
-    if int(rounds) < 2:
-        sys.exit("comparing tags across a restart takes at least 2 rounds")
-    pairs = [(launch(name, share=False), launch(name, share=True)) for _ in range(int(rounds))]
-    stock_runs, shared_runs = zip(*pairs, strict=True)
-    check(stock_runs, shared_runs)
+def measure(name, rounds):
+    importlib.import_module(f"with_{name}")
+    runs = [launch(by_forking, name, share=share) for share in [False, True] * rounds]
+    return runs[::2], runs[1::2]
+
+
+def main(name, rounds):
+    stock_runs, shared_runs = measure(name, int(rounds))
+    check(stock_runs, [*shared_runs, launch(with_torchrun, name, share=True)])
     show(name, stock_runs, shared_runs)
 
 

@@ -22,4 +22,5 @@ def train():
     return sharded + train_steps(model, optimizer, accelerator.backward)
 
 
-measure(set_up, train)
+if __name__ == "__main__":
+    measure(set_up, train)

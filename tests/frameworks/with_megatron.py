@@ -19,4 +19,5 @@ def tear_down():
     return []
 
 
-measure(set_up, tear_down)
+if __name__ == "__main__":
+    measure(set_up, tear_down)

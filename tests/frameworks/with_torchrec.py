@@ -25,4 +25,5 @@ def set_up():
     return {**groups_of(meshes), "intra": intra, "cross": cross}
 
 
-measure(set_up)
+if __name__ == "__main__":
+    measure(set_up)

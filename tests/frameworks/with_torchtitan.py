@@ -16,4 +16,5 @@ def set_up():
     return groups_of(context._global_meshes)
 
 
-measure(set_up, lambda: train_sharded(context.get_mesh(["dp_replicate", "dp_shard"])))
+if __name__ == "__main__":
+    measure(set_up, lambda: train_sharded(context.get_mesh(["dp_replicate", "dp_shard"])))

@@ -23,6 +23,8 @@ from meshkeeper_proto.text import quoted
 
 # Filled in for each group by torch, or no part of what a group does.
 _NOT_OPTIONS = {"backend", "group_name", "group_desc", "split_color", "comm_name"}
+# Identities are stored and shown, so one says only that there is a key.
+_SECRET = "encryption_psk"
 
 
 def parse_device(device: Any) -> torch.device:
@@ -96,7 +98,10 @@ def kinds(backend: str) -> set[str]:
 def build_options(identity: Identity, given: object) -> object:
     """What to hand to torch, which changes the object that it gets."""
     if "nccl" in kinds(identity.backend):
-        return _nccl_options(decode_options(identity.options))
+        values = decode_options(identity.options)
+        if _SECRET in values:
+            values[_SECRET] = getattr(_as_nccl_options(given), _SECRET)
+        return _nccl_options(values)
     if not identity.options:
         return None if kinds(identity.backend) == {"gloo"} else given
     try:
@@ -131,7 +136,9 @@ def _normalise(backend: str, options: object) -> str:
     if "nccl" not in kinds(backend):
         return encode_options(options if isinstance(options, Mapping) else _fields(options))
     defaults = _nccl_fields(_nccl_options({}))
-    given = _nccl_fields(_nccl_options(options) if isinstance(options, Mapping) else options)
+    given = _nccl_fields(_as_nccl_options(options))
+    if _SECRET in given:
+        given[_SECRET] = True
     return encode_options({name: v for name, v in given.items() if v != defaults.get(name)})
 
 
@@ -143,6 +150,10 @@ def _fields(options: object) -> dict[str, object]:
 
 def _nccl_fields(options: object) -> dict[str, object]:
     return {**_fields(getattr(options, "config", None)), **_fields(options)}
+
+
+def _as_nccl_options(options: object) -> object:
+    return _nccl_options(options) if isinstance(options, Mapping) else options
 
 
 def _nccl_options(values: Mapping[str, object]) -> Any:

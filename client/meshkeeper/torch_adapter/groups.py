@@ -20,7 +20,6 @@ from . import backends, private_names
 private_names.require(private_names.CLIENT)
 
 _TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
-_UNUSED_TAG = 0x4D4B0000
 
 
 def default_group() -> ProcessGroup | None:
@@ -92,7 +91,7 @@ def build(
         )
     group: ProcessGroup = made[0]
     c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
-    for gloo in _gloo_backends(group):
+    for gloo in gloo_backends_of(group):
         # A member that released the group at once would otherwise fail those still connecting.
         gloo.barrier().wait()
         set_timeout(group, timeout)
@@ -132,41 +131,16 @@ def discard(tag: str) -> None:
 
 
 def get_timeout(group: ProcessGroup) -> float:
-    for backend in _backends(group):
+    for backend in backends_of(group):
         with suppress(AttributeError, RuntimeError):  # Third-party backends need have no options.
             return float(backend.options._timeout.total_seconds())
     return c10d._get_default_timeout(dist.get_backend(group)).total_seconds()
 
 
 def set_timeout(group: ProcessGroup, seconds: float) -> None:
-    for backend in _backends(group):
-        if setter := getattr(backend, "_set_default_timeout", None):
-            setter(timedelta(seconds=seconds))
-
-
-def sever(group: ProcessGroup, gloo_only: bool = False) -> None:
-    """Break a group's connections, from any thread. That frees whoever is blocked on it."""
-    for backend in _backends(group):
-        if isinstance(backend, dist.ProcessGroupGloo):
-            _sever_gloo(backend)
-        elif not gloo_only and hasattr(backend, "abort"):
-            with suppress(RuntimeError):
-                backend.abort()
-
-
-def _sever_gloo(gloo: Any) -> None:
-    """Gloo's abort() does nothing, but a receive that times out closes all of its context's pairs.
-
-    The tag picks the context. A peer that is dead fails the receive without that effect.
-    """
-    buffer = [torch.empty(1, dtype=torch.uint8, device="cpu")]
-    for context in range(max(1, len(gloo.options._devices))):
-        for peer in range(gloo.size()):
-            try:
-                if peer != gloo.rank():
-                    gloo.recv(buffer, peer, _UNUSED_TAG + context).wait(timedelta(milliseconds=1))
-            except RuntimeError:
-                continue
+    for backend in backends_of(group):
+        with suppress(AttributeError, RuntimeError):  # Third-party backends need not support it.
+            backend.set_timeout(timedelta(seconds=seconds))
 
 
 @dataclass(frozen=True)
@@ -199,11 +173,11 @@ def attach(detached: Detached) -> None:
     c10d._register_process_group(detached.entries["pg_names"], group)
 
 
-def _backends(group: ProcessGroup) -> list[Any]:
+def backends_of(group: ProcessGroup) -> list[Any]:
     found = {id(b): b for b in (group._get_backend(device) for device in group._device_types)}
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
     return [getattr(backend, "wrapped_pg", backend) for backend in found.values()]
 
 
-def _gloo_backends(group: ProcessGroup) -> list[Any]:
-    return [backend for backend in _backends(group) if isinstance(backend, dist.ProcessGroupGloo)]
+def gloo_backends_of(group: ProcessGroup) -> list[Any]:
+    return [backend for backend in backends_of(group) if isinstance(backend, dist.ProcessGroupGloo)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,11 @@ from unittest.mock import patch
 
 import torch
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 
 from meshkeeper_proto.mesh import Mesh
+
+_CAN_PRESERVE_ORDER = "preserve_rank_order" in inspect.signature(DeviceMesh.__init__).parameters
 
 
 def assemble(device: str, fitted: Mesh, groups: Sequence[ProcessGroup]) -> DeviceMesh:
@@ -23,7 +26,12 @@ def assemble(device: str, fitted: Mesh, groups: Sequence[ProcessGroup]) -> Devic
     else:
         layout = torch.tensor(ranks, dtype=torch.int, device="cpu")
     names = fitted.dim_names if fitted.dim_names[0] else None
-    mesh = DeviceMesh(device, layout.view(fitted.shape), mesh_dim_names=names, _init_backend=False)
+    arguments: dict[str, Any] = {"mesh_dim_names": names, "_init_backend": False}
+    # Where torch can, let it keep our order in what the user flattens. The flag is part of
+    # equality, so a mesh that sorting wouldn't change goes without.
+    if _CAN_PRESERVE_ORDER and bool((layout.diff() < 0).any()):
+        arguments["preserve_rank_order"] = True
+    mesh = DeviceMesh(device, layout.view(fitted.shape), **arguments)
     own = groups[: len(fitted.dims)]
     mesh._dim_group_names = [group.group_name for group in own]
     getattr(mesh, "_pg_registry", {}).update({group.group_name: group for group in own})
@@ -35,11 +43,14 @@ def assemble(device: str, fitted: Mesh, groups: Sequence[ProcessGroup]) -> Devic
 def _flatten(mesh: DeviceMesh, name: str, dims: tuple[str, ...], group: ProcessGroup) -> None:
     """torch's own flattening keeps its books, and gets our group instead of making one."""
 
-    def use_group(first: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def use_group(*args: Any, **kwargs: Any) -> list[Any]:
         return [group.group_name]
 
+    # torch 2.9 keeps those books by equality, and would hand out an earlier mesh's entry.
+    for book in ("root_to_flatten_mapping", "flatten_name_to_root_dims"):
+        getattr(_mesh_resources, book, {}).get(mesh, {}).pop(name, None)
     with patch.object(DeviceMesh, "_init_process_groups", staticmethod(use_group)):
-        mesh[dims]._flatten(name)
+        mesh[dims]._flatten(name)._dim_group_names = [group.group_name]
 
 
 def retire(mesh: DeviceMesh) -> None:
@@ -47,6 +58,9 @@ def retire(mesh: DeviceMesh) -> None:
     getattr(mesh, "_pg_registry", {}).clear()
     # DTensor caches results by meshes' equality, which ignores their groups.
     if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+        from torch.distributed.tensor import DTensor, debug
 
-        _clear_sharding_prop_cache()
+        if hasattr(debug, "_clear_sharding_prop_cache"):
+            debug._clear_sharding_prop_cache()
+        else:  # torch 2.9
+            DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
