@@ -163,9 +163,10 @@ def _build(session: Session, call: Call) -> Flow[MeshkeeperError | None]:
     error: MeshkeeperError | None = slot.spoiled or (yield Build(slot, tag, instance))
     call.granted.popleft()
     if error:
-        session.set_phase(
-            slot, Phase.FAILED, str(error.__cause__ or error).partition("\n")[0][:300]
-        )
+        reason = str(error.__cause__ or error)
+        if isinstance(error, RankLostError | MissingRanksError):
+            reason = f"{type(error).__name__}: {error}"
+        session.set_phase(slot, Phase.FAILED, reason.partition("\n")[0][:300])
         session.flush_report()
     else:
         session.set_phase(slot, Phase.LIVE)

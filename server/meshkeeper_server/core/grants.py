@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from meshkeeper_proto.errors import InvalidMeshError, MeshkeeperError, MissingRanksError
+from meshkeeper_proto.errors import (
+    KINDS,
+    InvalidMeshError,
+    MeshkeeperError,
+    MissingRanksError,
+    error_of_kind,
+)
 from meshkeeper_proto.identity import Identity
 from meshkeeper_proto.limits import MAX_GROUPS_PER_WORKER
 from meshkeeper_proto.messages import Acquire, Failure, Grant, Grants, GroupState, Phase, Spoiled
@@ -72,8 +78,11 @@ def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState
     set_phase(generation, worker, group, (state.consumed, state.phase))
     error = None
     if state.phase is Phase.FAILED:
+        kind, _, text = state.reason.partition(": ")
         headline = f"{worker} failed to build {group.identity}: {state.reason}"
-        error = MeshkeeperError(explain.message(job, headline, []))
+        if kind in KINDS:  # The other members get the kind of error that this one got.
+            headline = f"{worker} failed to build a group: {text}"
+        error = error_of_kind(kind, explain.message(job, headline, []))
     if state.consumed > group.granted:
         _learn(job, generation, group, state.consumed, error)
     if error and state.consumed == group.granted:
