@@ -19,8 +19,10 @@ from .background import Task
 from .session import Session
 from .torch_adapter import backends, groups
 
-_STORE_GONE = re.compile(r"Broken pipe|Failed to recv, got 0 bytes|DistNetworkError")
-_PEER_GONE = re.compile(r"Connection (closed|reset|refused)|Read error|pair closure", re.IGNORECASE)
+_STORE_GONE = re.compile(r"DistNetworkError|Error: Broken pipe|Failed to recv, got 0 bytes")
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset|refused)|Broken pipe|Read error|pair closure", re.IGNORECASE
+)
 _TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 # Enough for the coordinator's default reconnect grace to pass.
 _VERDICT_SECONDS = 4.0
@@ -83,8 +85,9 @@ class Builder:
             if not isinstance(cause, Exception):
                 raise
             error = build_error(self._session, cause, str(identity))
-        if isinstance(error, RankLostError):
-            # The coordinator may be about to say which rank it was.
+        outsider_gone = _STORE_GONE.search(str(error)) and 0 not in identity.ranks.sequence()
+        if isinstance(error, RankLostError) and not outsider_gone:
+            # The coordinator may be about to say which member it was.
             self._lock.wait_for(stop, _VERDICT_SECONDS)
         return stop() or error
 
