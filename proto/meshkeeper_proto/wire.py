@@ -110,12 +110,12 @@ class WorkerReader:
                 f"a world has 1 to {MAX_WORLD_SIZE} ranks"
             )
         claim = m.Claim(
-            check_job_name(hello.job),
+            _shared(check_job_name(hello.job)),
             hello.rank,
             hello.world_size,
-            printable(hello.host),
+            _shared(printable(hello.host)),
             hello.pid,
-            check_label("the run id", hello.run_id),
+            _shared(check_label("the run id", hello.run_id)),
         )
         join = None
         if hello.HasField("join"):
@@ -138,9 +138,8 @@ class WorkerReader:
         listed = list(acquire.wants)
         identities = self._identify([want.identity for want in listed])
         wants = tuple(zip(identities, [_consumed(want.consumed) for want in listed], strict=True))
-        return m.Acquire(
-            acquire.request, wants, printable(acquire.mesh), printable(acquire.site), acquire.turn
-        )
+        mesh, site = _shared(printable(acquire.mesh)), _shared(printable(acquire.site))
+        return m.Acquire(acquire.request, wants, mesh, site, acquire.turn)
 
     def _report(self, report: pb.Report) -> m.Report:
         _check_count(report.groups, MAX_GROUPS_PER_WORKER, "a worker")
@@ -201,6 +200,12 @@ def _read_state(state: pb.GroupState, identity: Identity) -> m.GroupState:
         traffic = m.Traffic(state.traffic.collectives, state.traffic.balance)
     reason = printable(state.reason) if phase is m.Phase.FAILED else ""
     return m.GroupState(identity, _consumed(state.consumed), phase, reason, traffic)
+
+
+@functools.lru_cache
+def _shared(text: str) -> str:
+    """One object for text that is kept for each rank. `sys.intern` may never free its own."""
+    return text
 
 
 def _check_count(groups: Sequence[object], limit: int, owner: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+import functools
 from collections.abc import Iterable
 
 from meshkeeper_proto.errors import (
@@ -52,7 +52,7 @@ def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquir
         job.send(worker, Failure(acquire.request, worker.failed.error))
         return
     cancel(worker)
-    wants = deque([(group_for(job, generation, worker, i), n) for i, n in acquire.wants])
+    wants = [(group_for(job, generation, worker, i), n) for i, n in acquire.wants]
     if not wants or len({group for group, _ in wants}) < len(wants):
         raise InvalidMeshError("a request must list one or more groups, once each")
     worker.failed = None
@@ -101,7 +101,7 @@ def set_phase(
         group.building -= before[1] is Phase.BUILDING
         group.live -= before[1] is Phase.LIVE
     if state:
-        worker.groups[group] = state
+        worker.groups[group] = _shared(state)
         if state[1] is Phase.LIVE:
             group.live += 1
         elif state[1] is Phase.BUILDING:
@@ -170,7 +170,7 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
         assert request
         granted.setdefault(worker, (request.id, []))[1].append(what)
         set_phase(generation, worker, group, (group.granted, Phase.BUILDING))
-        request.wants.popleft()
+        del request.wants[0]
         if request.wants:
             queue.append(worker)
         else:
@@ -223,6 +223,12 @@ def _learn(
     elif group.waiting:
         waiters, group.waiting = group.waiting, {}
         _advance(job, generation, list(reversed(waiters.values())))
+
+
+@functools.lru_cache
+def _shared(state: tuple[int, Phase]) -> tuple[int, Phase]:
+    """One object for equal states, of which a huge job would otherwise keep a million."""
+    return state
 
 
 def _tell_spoiled(job: Job, generation: Generation, worker: Worker, group: Group) -> None:

@@ -84,7 +84,7 @@ class Group:
 @dataclass(eq=False, slots=True)
 class Request:
     id: int
-    wants: deque[tuple[Group, int]]
+    wants: list[tuple[Group, int]]
     mesh: str
     turn: int
     site: str
