@@ -1,4 +1,4 @@
-"""The load generator: plays a script over real gRPC, with one connection for each stream."""
+"""The load generator: plays a script over real gRPC, each node on a connection of its own."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import gc
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from meshkeeper_proto.dialing import Credentials, Dialer
@@ -19,12 +18,6 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
 # Thousands of nodes share this one process. All connecting at once, they would time out on it.
 _CONNECTING = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Played:
-    seconds: float
-    generation: str
 
 
 class Crowd(Child):
@@ -62,7 +55,10 @@ async def _play(pipe: Pipe, nodes: list[list[Step]], generation: str, echo: bool
             call: Any = channel.stream_stream(f"/{SERVICE}/Work")()
             streams.append(call)
             await call.initial_metadata()
-        return [await _exchange(call, step, generation, echo) for step in steps]
+        try:
+            return [await _exchange(call, step, generation, echo) for step in steps]
+        except asyncio.InvalidStateError:
+            raise BenchmarkError(f"a stream ended: {await call.details()}") from None
 
     started = time.perf_counter()
     heard = await asyncio.gather(*map(node, nodes))

@@ -24,7 +24,7 @@ from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 from tests.support.servers import Server
 
 from .crowd import Crowd
-from .processes import BenchmarkError, allow_connections
+from .processes import BenchmarkError, allow_connections, cpu_seconds
 from .results import Figure, Row
 from .scale import check_job, coordinator
 from .script import record
@@ -36,6 +36,8 @@ _PAUSES = {_REQUEST: 0.05, "/healthz": 0.1, "/readyz": 0.1, "/metrics": 2.0}
 # The default timeouts of a Kubernetes probe and of a Prometheus scrape.
 _LIMITS = {"/healthz": 1.0, "/readyz": 1.0, "/metrics": 10.0}
 _IDLE_SECONDS = 1.0
+_REST_SECONDS = 4.0
+"""Two rounds of keepalive pings."""
 
 
 def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats: int) -> list[Row]:
@@ -44,6 +46,7 @@ def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats:
     script = record(size, ranks_per_stream)
     idle: list[Samples] = []
     busy: list[Samples] = []
+    resting: list[float] = []
     for _ in range(repeats):
         with (
             coordinator(folder, store) as server,
@@ -56,6 +59,7 @@ def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats:
             busy.append(watch(functools.partial(crowd.play, server.address)))
             crowd.check()
             check_job(server, script)
+            resting.append(_cores_at_rest(server.process.pid))
 
     def every(runs: list[Samples]) -> Figure:
         return Figure([seconds for run in runs for seconds in run[_REQUEST]], "s")
@@ -68,7 +72,14 @@ def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats:
         Row(f"{_REQUEST} {during}", every(busy), "idle", every(idle)),
         Row("The slowest of those", worst(busy, _REQUEST), "idle", worst(idle, _REQUEST)),
         *(Row(f"The slowest `{p}` meanwhile", worst(busy, p), limit=s) for p, s in _LIMITS.items()),
+        Row(f"Keeping its {len(script.join):,} connections alive", Figure(resting, "cores")),
     ]
+
+
+def _cores_at_rest(pid: int) -> float:
+    before = cpu_seconds(pid)
+    time.sleep(_REST_SECONDS)
+    return (cpu_seconds(pid) - before) / _REST_SECONDS
 
 
 def _watch(calls: Mapping[str, Callable[[], None]], during: Callable[[], object]) -> Samples:
