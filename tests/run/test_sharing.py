@@ -313,3 +313,17 @@ def test_a_torch_whose_private_names_moved_is_refused_at_once(ranks, change, mes
     (text,) = ranks.run(program, 1)
     assert message in text
     assert torch.__version__ in text
+
+
+def test_a_rank_may_leave_while_others_still_make_groups(server, ranks):
+    def program(me):
+        start(me)
+        dist.barrier()
+        if me.rank == 2:
+            dist.destroy_process_group()
+            me.signal("left")
+            return None
+        me.wait_for("left")
+        return gathered(dist.new_group([0, 1], use_local_synchronization=True))
+
+    assert ranks.run(program, 3) == [[0, 1], [0, 1], None]
