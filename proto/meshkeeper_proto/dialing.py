@@ -85,6 +85,8 @@ class Dialer:
         self._tls = credentials.read_tls()
         self._failures = 0
         self._turn = 0
+        # By target: its last problem, and whether a coordinator told of it.
+        self._problems: dict[str, tuple[str, bool]] = {}
         self._saw_standby = False
         self._hang_ups: Counter[str] = Counter()
 
@@ -116,14 +118,20 @@ class Dialer:
 
     def failed(self, error: Any, lasted: float = 0.0) -> float:
         """Move on after a call that failed `lasted` seconds in. Returns the seconds to pause."""
-        self.last_problem = f"{self.target}: {printable(error.details() or error.code().name)}"
+        leader = _trailing(error, LEADER_METADATA)
+        is_redirect = leader != self.target and bool(_host(leader))
+        details = f"points to the leader, {leader}" if is_redirect else error.details()
+        self.last_problem = f"{self.target}: {printable(details or error.code().name)}"
+        answered = is_redirect or bool(_trailing(error, ERROR_METADATA))
+        relevant = (*self.addresses, leader)
+        self._problems = {t: problem for t, problem in self._problems.items() if t in relevant}
+        self._problems[self.target] = self.last_problem, answered
         if _HUNG_UP.search(error.details() or ""):
             self._hang_ups[self.target] += 1
         else:
             del self._hang_ups[self.target]
         self._failures = 1 if lasted > 2 else self._failures + 1
-        leader = _trailing(error, LEADER_METADATA)
-        if leader and leader != self.target and _HOST_PORT.fullmatch(leader):
+        if is_redirect:
             self._saw_standby = True
             self.target = leader
             return 0.0 if self._failures < 4 else 0.05
@@ -135,13 +143,20 @@ class Dialer:
         return random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2.0**rounds, cap)
 
     def unavailable(self, waited: float) -> CoordinatorUnavailableError:
-        problem = f"\n  last attempt: {self.last_problem}" if self.last_problem else ""
-        if self._hang_ups and not self._tls:
-            problem += "\n  it hung up at once: if it serves TLS, set MESHKEEPER_TLS_CA"
-        return CoordinatorUnavailableError(
-            f"no coordinator at {','.join(self.addresses)} answered within {waited:g} s.{problem}\n"
-            "Start one with `meshkeeper-server serve`, or set MESHKEEPER_ADDRESS to one that runs."
-        )
+        lines = [f"  {problem}" for problem, _ in self._problems.values()]
+        if any(answered for _, answered in self._problems.values()):
+            outcome = "could serve the request"
+            lines.append("Check the coordinator's log and its /readyz, and try again.")
+        else:
+            outcome = "answered"
+            if self._hang_ups and not self._tls:
+                lines.append("  it hung up at once: if it serves TLS, set MESHKEEPER_TLS_CA")
+            lines.append(
+                "Start one with `meshkeeper-server serve`, or set MESHKEEPER_ADDRESS to one that "
+                "runs."
+            )
+        headline = f"no coordinator at {','.join(self.addresses)} {outcome} within {waited:g} s."
+        return CoordinatorUnavailableError("\n".join([headline, *lines]))
 
     def _uses_tls(self) -> bool:
         return self._tls is not None and not self.target.startswith("unix:")

@@ -12,7 +12,6 @@ from meshkeeper_proto.errors import InvalidConfigError
 
 from .store.base import FORMAT_VERSION
 
-MAX_ARCHIVE_BYTES = 1 << 30
 _MAGIC = "meshkeeper_archive"
 
 

@@ -156,3 +156,5 @@ async def _lead(
             if expiry:
                 expiry.cancel()
         log.warning("no longer leading")
+        # A store that ends every term at once must not make this spin.
+        await asyncio.sleep(0.1)

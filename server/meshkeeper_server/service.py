@@ -13,12 +13,11 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from meshkeeper_proto import codec, errors
-from meshkeeper_proto.limits import MAX_MESHES_PER_APPLY
+from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES, MAX_MESHES_PER_APPLY
 from meshkeeper_proto.text import check_job_name, check_mesh_name, job_of
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from . import backup, views
-from .archive import MAX_ARCHIVE_BYTES
 from .core.state import Job
 from .statuses import Context, abort, quiet_if_peer_goes
 from .store.base import Store

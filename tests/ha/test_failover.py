@@ -7,7 +7,9 @@ from meshkeeper_proto import codec
 from meshkeeper_proto.errors import CoordinatorUnavailableError
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
-from tests.support.calls import Operator, line
+from tests.support.calls import Operator, line, lone_worker, want
+from tests.support.etcd import EtcdCluster, free_ports
+from tests.support.servers import Server
 from tests.support.waiting import wait_until
 
 
@@ -63,7 +65,6 @@ def test_a_frozen_leader_wakes_up_to_write_and_grant_nothing(ranks, replicas):
             client.release(client.new_group([0, 1], lane="known"))
             me.signal(f"released-{me.rank}")
             me.wait_for(f"ask-{me.rank}")
-            # Its tag is stored, so no fenced write stands between the old leader and a grant.
             known = client.new_group([0, 1], lane="known")
             me.signal("granted")
             me.wait_for("thawed")
@@ -76,10 +77,14 @@ def test_a_frozen_leader_wakes_up_to_write_and_grant_nothing(ranks, replicas):
     ranks.signal("ask-0")
     await_waiting(old)
     # Without keepalive, this channel waits for the old leader however long it takes.
-    with grpc.insecure_channel(old.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        stub = CoordinatorStub(channel)
+    channel = grpc.insecure_channel(old.address, [("grpc.enable_http_proxy", 0)])
+    stub = CoordinatorStub(channel)
+    Operator(old.address).run_job("lone", "known")
+    with channel, lone_worker(stub.Work, "lone") as straggler:
         stub.Apply(pb.ApplyRequest(meshes=[codec.write_mesh(line("other", 2))]))
         old.freeze()
+        # Its tag is stored, so no fenced write stands between the old leader and a grant.
+        straggler.send(acquire=want("known"))
         late = [
             stub.Apply.future(pb.ApplyRequest(meshes=[codec.write_mesh(line("other", 4))])),
             stub.GetMesh.future(pb.NameRequest(name="other")),
@@ -90,11 +95,13 @@ def test_a_frozen_leader_wakes_up_to_write_and_grant_nothing(ranks, replicas):
         ranks.wait_for("granted")
         old.thaw()
         assert [call.code() for call in late] == [grpc.StatusCode.UNAVAILABLE] * 2
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            next(straggler.replies)
     ranks.signal("thawed")
     assert launch.results() == [(2, 2)] * 2
 
     redirected = Operator(old.address)
-    assert redirected.jobs() == ["job", "other"]
+    assert redirected.jobs() == ["job", "lone", "other"]
     assert redirected.dialer.target == new.address
     new.stop()
     (stored,) = redirected.get("meshes", "other")
@@ -128,7 +135,9 @@ def test_one_lost_member_goes_unnoticed_and_a_lost_quorum_heals(ranks, etcd, rep
     etcd.members[0].freeze()
     ranks.signal("frozen")
     ranks.wait_for("before-killed")
-    etcd.members[0].thaw()
+    # Not thawed: etcd 3.4's leader revokes every lease when it wakes from a long stall.
+    etcd.members[0].kill()
+    etcd.members[0].start()
     etcd.await_ready()
     first = etcd.leader()
     first.kill()
@@ -144,3 +153,33 @@ def test_one_lost_member_goes_unnoticed_and_a_lost_quorum_heals(ranks, etcd, rep
     first.start()
     assert launch.results() == [2, 2]
     assert [job.generation for job in Operator(replicas.addresses).get("jobs")] == [1]
+
+
+def test_a_running_job_moves_from_sqlite_to_an_advertised_leader(ranks, server, tmp_path):
+    def work(me):
+        from meshkeeper import MeshClient
+
+        with MeshClient(job="job") as client:
+            client.new_group([0, 1], lane="before")
+            me.signal(f"running-{me.rank}")
+            me.wait_for("moved")
+            return total(client.new_group([0, 1], lane="after"))
+
+    with EtcdCluster(tmp_path) as etcd:
+        (port,) = free_ports(1)
+        flags = "--listen", f"127.0.0.1:{port}", "--advertise", f"localhost:{port}"
+        with (
+            Server(tmp_path / "leader", *flags, store=etcd.url()),
+            Server(tmp_path / "standby", store=etcd.url()) as standby,
+        ):
+            addresses = f"{server.address},{standby.address}"
+            launch = ranks.start(work, 2, env={"MESHKEEPER_ADDRESS": addresses})
+            ranks.wait_for("running-0")
+            ranks.wait_for("running-1")
+            new = Operator(standby.address)
+            new.load(Operator(server.address).export())
+            assert new.dialer.target == f"localhost:{port}"
+            server.stop()
+            ranks.signal("moved")
+            assert launch.results() == [2, 2]
+            assert {"before", "after"} <= {group.identity.lane for group in new.get("groups")}

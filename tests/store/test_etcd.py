@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ from aetcd import rpc
 
 from meshkeeper_proto.errors import InvalidConfigError
 from meshkeeper_server.store import Batch, EtcdAccess, LeadershipLostError, StoreError, open_store
-from meshkeeper_server.store.etcd import writer
+from meshkeeper_server.store.etcd import election, writer
 from meshkeeper_server.store.etcd.client import Member, UnreachableError
 from tests.support.certificates import Authority
 from tests.support.etcd import EtcdCluster
@@ -74,6 +75,19 @@ def test_a_standby_points_to_the_leader_and_then_takes_over(url, stores, run):
     assert run(second.load()) == {"a/leader": b""}
 
 
+def test_closing_frees_the_leader_key_at_once(url, stores, run, kv, root):
+    run(stores(url).close())
+    assert kv.Range(rpc.RangeRequest(key=root + b"leader")).count == 0
+
+
+def test_a_stalled_event_loop_keeps_the_lease_but_not_for_ever(url, stores, monkeypatch):
+    monkeypatch.setattr(election, "STUCK_SECONDS", election.LEASE_SECONDS + 1)
+    started = time.monotonic()
+    store = stores(url)
+    wait_until(lambda: not store.leading())  # The loop doesn't run meanwhile.
+    assert time.monotonic() - started >= election.STUCK_SECONDS
+
+
 def test_prefixes_share_nothing_even_when_nested(url, stores, run):
     outer, inner = stores(url), stores(url + "/records")
     run(inner.commit(Batch(put={"a/1": b"inner"})))
@@ -85,7 +99,7 @@ def test_prefixes_share_nothing_even_when_nested(url, stores, run):
 def test_a_leader_whose_key_is_removed_steps_down(url, stores, run, kv, root):
     store = stores(url)
     kv.DeleteRange(rpc.DeleteRangeRequest(key=root + b"leader"))
-    run(store.deposed())
+    run(store.deposed(), timeout=30)
     assert not store.leading()
 
 

@@ -47,8 +47,9 @@ def test_a_full_disk_refuses_writes_and_heals(server):
     # The log stays below this limit, and the store is past it.
     unlimited = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (32 << 10, unlimited[1]))
-    with pytest.raises(CoordinatorUnavailableError, match=r"can't write to its store|free space"):
+    with pytest.raises(CoordinatorUnavailableError, match="free space") as caught:
         Operator(server.address, timeout=3).apply(line("job/0", 2), line("other"))
+    assert "Start one" not in str(caught.value)
     assert operator.get("meshes") == before
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, unlimited)
     operator.apply(line("later"))

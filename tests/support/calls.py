@@ -20,6 +20,12 @@ def line(name, size=-1):
     return Mesh(name, (Dim("dp", size),))
 
 
+def want(lane):
+    """A request for the group of rank 0 alone."""
+    identity = codec.write_identity(Identity(Ranks.of([0]), "gloo", "", lane))
+    return pb.Acquire(request=2, wants=[pb.Want(identity=identity)])
+
+
 class Operator(Coordinator):
     def __init__(self, addresses, timeout=60, **credentials):
         self.dialer = Dialer(tuple(addresses.split(",")), Credentials(**credentials))
@@ -71,9 +77,7 @@ class LoneWorker:
         return reply
 
     def acquire(self, lane):
-        identity = codec.write_identity(Identity(Ranks.of([0]), "gloo", "", lane))
-        reply = self.ask(acquire=pb.Acquire(request=2, wants=[pb.Want(identity=identity)]))
-        return reply.grants.grants[0].tag
+        return self.ask(acquire=want(lane)).grants.grants[0].tag
 
     def leave(self):
         self.send(goodbye=pb.Goodbye())

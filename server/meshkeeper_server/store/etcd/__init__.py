@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ..base import Batch, LeadershipLostError, StoreError
+from ..base import Batch, LeadershipLostError
 from .client import Cluster, EtcdAccess
 from .election import Election, Lease
 from .layout import Layout
@@ -88,10 +87,7 @@ class EtcdStore:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def _close(self) -> None:
-        # If no member answers, the lease runs out by itself.
-        for _ in self._cluster.members:
-            with contextlib.suppress(StoreError):
-                self._election.resign()
+        self._election.retire()
         self._cluster.close()
         self._thread.shutdown()
 

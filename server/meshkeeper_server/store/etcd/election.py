@@ -87,6 +87,7 @@ class Election:
         self._lease: Lease | None = None
         # Chosen here, not by etcd, so that even a lease whose grant timed out can be revoked.
         self._lease_id = 0
+        self._retired = False
         self._rival = ""
         self._rival_seen = 0.0
         self._complained = -_COMPLAIN_SECONDS
@@ -98,7 +99,7 @@ class Election:
     def stand(self, advertise: str) -> Lease | None:
         """Try once to lead. Without success, return when there may be a new chance."""
         try:
-            self.resign()
+            self._resign()
             lease = self._stand(advertise)
         except (UnreachableError, RefusedError) as error:
             if isinstance(error, RefusedError) and error.code in _FATAL:
@@ -112,7 +113,15 @@ class Election:
         self.problem = ""
         return lease
 
-    def resign(self) -> None:
+    def retire(self) -> None:
+        """Stop for good. Another thread may be in `stand`."""
+        self._retired = True
+        # If no member answers, the lease runs out by itself.
+        for _ in self._cluster.members:
+            with contextlib.suppress(StoreError):
+                self._resign()
+
+    def _resign(self) -> None:
         """Give the leader key up, if this coordinator might have it."""
         if self._lease:
             self._lease.end("it stepped down")
@@ -138,6 +147,8 @@ class Election:
         started = time.monotonic()
         lease_id = self._lease_id = secrets.randbits(62) + 1
         seconds = member.grant(lease_id, LEASE_SECONDS, LEASE_SECONDS / 2)
+        if self._retired:  # Its revocation may have overtaken the grant.
+            return None
         same_format = rpc.Compare(
             key=layout.format,
             target=rpc.Compare.MOD,
