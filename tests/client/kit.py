@@ -123,3 +123,8 @@ def torchrun(ranks, *flags):
     place = ["--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run"]
     return [*launcher, *place, "--master-port", str(free_port()), *flags]
+
+
+def noise(output):
+    """Some versions of Gloo announce every group."""
+    return [line for line in output.splitlines() if line and "[Gloo] Rank" not in line]
