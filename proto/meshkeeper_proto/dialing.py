@@ -135,7 +135,8 @@ class Dialer:
             self._saw_standby = True
             self.target = leader
             return 0.0 if self._failures < 4 else 0.05
-        self._turn += 1
+        # After a redirect, the next in turn may be the leader that just failed, and be frozen.
+        self._turn += 1 + (self.addresses[(self._turn + 1) % len(self.addresses)] == self.target)
         self.target = self.addresses[self._turn % len(self.addresses)]
         rounds = min(self._failures // len(self.addresses), 10)
         # The cap stays well under the coordinator's reconnect grace, and adds little to a failover.
