@@ -14,6 +14,10 @@ meshes: []
 # Forget a job after it has been idle for this long, such as 30d. Empty: never.
 retention: ""
 
+# How long a worker may be out of touch before it is lost. This leaves the kubelet time to restart
+# a sidecar. A worker's own death is reported by its sidecar, and doesn't wait for this.
+reconnectGrace: 20s
+
 # With no endpoints, one coordinator keeps its state in SQLite on the volume below.
 etcd:
   # Each HOST:PORT.

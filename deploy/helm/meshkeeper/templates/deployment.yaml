@@ -27,8 +27,8 @@ spec:
       labels:
         {{- include "meshkeeper.labels" . | nindent 8 }}
       annotations:
-        # New meshes or tokens take effect through a restart.
-        checksum/config: {{ list .Values.meshes .Values.auth.jobs | toJson | sha256sum | quote }}
+        # New meshes take effect through a restart. Tokens and certificates need none.
+        checksum/meshes: {{ .Values.meshes | toJson | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -96,6 +96,7 @@ spec:
             {{- if .Values.meshes }}
             - --meshes=/etc/meshkeeper/meshes/meshes.yaml
             {{- end }}
+            - --reconnect-grace={{ .Values.reconnectGrace }}
             {{- with .Values.retention }}
             - --retention={{ . }}
             {{- end }}

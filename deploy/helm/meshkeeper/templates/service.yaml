@@ -4,8 +4,8 @@ metadata:
   {{- include "meshkeeper.metadata" (list . "" dict) | nindent 2 }}
 spec:
   {{- if not .Values.etcd.endpoints }}
-  # A restarted coordinator gives workers only a few seconds to come back. With no other replica
-  # to prefer, they shouldn't have to wait for its readiness probe.
+  # The workers' grace runs from the coordinator's start. With no other replica to prefer, they
+  # shouldn't spend it waiting for a readiness probe.
   publishNotReadyAddresses: true
   {{- end }}
   selector:
