@@ -106,4 +106,6 @@ def test_the_recovering_job_outlives_one_of_its_pods(namespace, cores):
         r"rank 0 \(pid (\d+)\): starting after step (\d+)", survivor.main.log.read_text()
     )
     assert starts == [(starts[0][0], "0"), (starts[0][0], "20")]
-    assert metric(coordinator, "groups_kept_total") == 1
+    # Whether the survivors' own group is kept depends on where the death found them.
+    assert sum(metric(coordinator, f"groups_{fate}_total") for fate in ("kept", "rebuilt")) == 5
+    assert metric(coordinator, "generations_total") == 2
