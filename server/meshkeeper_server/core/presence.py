@@ -9,6 +9,9 @@ from . import explain, grants, joining, recovery
 from .durable import Activity, Roster
 from .state import Generation, Job, Link, Presence, Worker
 
+CROWD = 1024
+"""More returning workers than this can't all be heard at once."""
+
 
 def reopen(job: Job, roster: Roster) -> Generation:
     """Take up a stored generation. Its workers all look disconnected until they say Hello."""
@@ -36,7 +39,7 @@ def on_hello(job: Job, link: Link, worker_id: int, hello: Hello) -> Worker | Non
     if hello.epoch <= worker.epoch:
         return None
     generation = worker.generation
-    if generation and worker.epoch == 0:
+    if generation and (worker.epoch == 0 or len(generation.disconnected) > CROWD):
         # While a crowd is still finding its way to this coordinator, the rest aren't late.
         grace_ends = job.now + job.timing.reconnect_grace
         generation.patient_until = max(generation.patient_until, grace_ends)
