@@ -21,7 +21,7 @@ from tests.support.programs import require
 from . import neighbour, plot, scale
 from .processes import BenchmarkError
 from .results import Row, table
-from .script import SMALLEST_WORLD
+from .script import SMALLEST_WORLD, Wiring
 
 # The parts that need torch import it themselves: it takes seconds.
 
@@ -49,14 +49,14 @@ def _gpu_memory(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def _scale(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    costs = scale.measure(folder, args.sizes, args.stores, args.ranks_per_stream, args.repeats or 3)
+    costs = scale.measure(folder, args.sizes, args.stores, args.wiring, args.repeats or 3)
     plot.draw(costs, args.out / "scale.png")
     yield from scale.rows(costs)
 
 
 def _neighbour(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     size, store = max(args.sizes), args.stores[-1]
-    yield from neighbour.measure(folder, size, store, args.ranks_per_stream, args.repeats or 3)
+    yield from neighbour.measure(folder, size, store, args.wiring, args.repeats or 1)
 
 
 PARTS = {
@@ -101,9 +101,16 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))
     add("--ranks-per-stream", type=_multiple_of(1), default=8, metavar="N", help="1: no sidecars")
-    add("--repeats", type=_multiple_of(1), metavar="N", help="default: 30 for meshes, else 3")
+    add("--streams-per-connection", type=_multiple_of(1), default=1, metavar="N")
+    add(
+        "--repeats",
+        type=_multiple_of(1),
+        metavar="N",
+        help="default: meshes 30, neighbour 1, else 3",
+    )
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)
+    args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection)
     if sys.platform != "linux":
         parser.error("the benchmarks read CPU time and memory as Linux gives them")
     if "etcd" in args.stores and {"scale", "neighbour"} & set(args.parts):

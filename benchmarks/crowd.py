@@ -1,9 +1,11 @@
-"""The load generator: plays a script over real gRPC, each node on a connection of its own."""
+"""The load generator: plays a script over real gRPC."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import gc
+import itertools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +14,7 @@ from meshkeeper_proto.dialing import Credentials, Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from .processes import BenchmarkError, Child, Pipe
-from .script import GENERATION, Step, count_answers
+from .script import GENERATION, Step, Wiring, count_answers
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
@@ -23,8 +25,10 @@ _CONNECTING = 256
 class Crowd(Child):
     """Its streams stay open until it is killed."""
 
-    def __init__(self, nodes: list[list[Step]], generation: str = "", echo: bool = False) -> None:
-        super().__init__(_main, nodes, generation, echo)
+    def __init__(
+        self, nodes: list[list[Step]], wiring: Wiring, generation: str = "", echo: bool = False
+    ) -> None:
+        super().__init__(_main, nodes, wiring.streams_per_connection, generation, echo)
         self.receive()
 
     def play(self, address: str) -> float:
@@ -38,21 +42,25 @@ class Crowd(Child):
         return str(self.receive())
 
 
-def _main(pipe: Pipe, nodes: list[list[Step]], generation: str, echo: bool) -> None:
+def _main(pipe: Pipe, nodes: list[list[Step]], sharing: int, generation: str, echo: bool) -> None:
     gc.disable()
-    asyncio.run(_play(pipe, nodes, generation, echo))
+    asyncio.run(_play(pipe, nodes, sharing, generation, echo))
 
 
-async def _play(pipe: Pipe, nodes: list[list[Step]], generation: str, echo: bool) -> None:
+async def _play(
+    pipe: Pipe, nodes: list[list[Step]], sharing: int, generation: str, echo: bool
+) -> None:
     pipe.send(None)
     dialer = Dialer((pipe.recv(),), Credentials())
     connecting = asyncio.Semaphore(_CONNECTING)
     streams: list[Any] = []
 
-    async def node(steps: list[Step]) -> list[list[bytes]]:
+    channel = functools.cache(lambda number: dialer.aio_channel())
+
+    async def node(number: int, steps: list[Step]) -> list[list[bytes]]:
         async with connecting:
-            channel = dialer.aio_channel()
-            call: Any = channel.stream_stream(f"/{SERVICE}/Work")()
+            work = channel(number // sharing).stream_stream(f"/{SERVICE}/Work")
+            call: Any = work(wait_for_ready=True)  # A sidecar too tries again until it connects.
             streams.append(call)
             await call.initial_metadata()
         try:
@@ -61,7 +69,7 @@ async def _play(pipe: Pipe, nodes: list[list[Step]], generation: str, echo: bool
             raise BenchmarkError(f"a stream ended: {await call.details()}") from None
 
     started = time.perf_counter()
-    heard = await asyncio.gather(*map(node, nodes))
+    heard = await asyncio.gather(*itertools.starmap(node, enumerate(nodes)))
     pipe.send(time.perf_counter() - started)
 
     await asyncio.to_thread(pipe.recv)

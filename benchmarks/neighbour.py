@@ -27,7 +27,7 @@ from .crowd import Crowd
 from .processes import BenchmarkError, allow_connections, cpu_seconds
 from .results import Figure, Row
 from .scale import check_job, coordinator
-from .script import record
+from .script import Wiring, record
 
 Samples = dict[str, list[float]]
 
@@ -40,10 +40,10 @@ _REST_SECONDS = 4.0
 """Two rounds of keepalive pings."""
 
 
-def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats: int) -> list[Row]:
+def measure(folder: Path, size: int, store: str, wiring: Wiring, repeats: int) -> list[Row]:
     """A lost lease would end every stream, and fail the run."""
-    allow_connections(size // ranks_per_stream)
-    script = record(size, ranks_per_stream)
+    allow_connections(wiring.connections(size))
+    script = record(size, wiring.ranks_per_stream)
     idle: list[Samples] = []
     busy: list[Samples] = []
     resting: list[float] = []
@@ -51,7 +51,7 @@ def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats:
         with (
             coordinator(folder, store) as server,
             _small_job(server.address) as request,
-            Crowd(script.join) as crowd,
+            Crowd(script.join, wiring) as crowd,
         ):
             calls = {path: functools.partial(_get, server, path) for path in _LIMITS}
             watch = functools.partial(_watch, {_REQUEST: request, **calls})
@@ -72,7 +72,9 @@ def measure(folder: Path, size: int, store: str, ranks_per_stream: int, repeats:
         Row(f"{_REQUEST} {during}", every(busy), "idle", every(idle)),
         Row("The slowest of those", worst(busy, _REQUEST), "idle", worst(idle, _REQUEST)),
         *(Row(f"The slowest `{p}` meanwhile", worst(busy, p), limit=s) for p, s in _LIMITS.items()),
-        Row(f"Keeping its {len(script.join):,} connections alive", Figure(resting, "cores")),
+        Row(
+            f"Keeping its {wiring.connections(size):,} connections alive", Figure(resting, "cores")
+        ),
     ]
 
 

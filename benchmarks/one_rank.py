@@ -28,40 +28,40 @@ from .script import JOB, MESH
 
 
 def measure(folder: Path, world_size: int, repeats: int) -> list[Row]:
-    seconds: dict[bool, list[float]] = {True: [], False: []}
+    seconds: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
     with (
         Child(_grant_everything) as stand_in,
         Ranks(folder, {"MESHKEEPER_ADDRESS": stand_in.receive()}) as ranks,
     ):
-        for stock in interleaved((True, False), repeats):
-            run = functools.partial(_rank, stock=stock)
+        for is_stock in interleaved((True, False), repeats):
+            run = functools.partial(_rank, stock=is_stock)
             launch = ranks.start(run, world_size, only=[world_size // 3])
-            seconds[stock] += launch.results(timeout=900)
+            seconds[is_stock] += launch.results(timeout=900)
     calls = sum(world_size // size for size in MESH.fit(world_size).shape)
+    ours, with_join = (Figure(samples, "s") for samples in zip(*seconds[False], strict=True))
+    stock = f"`init_device_mesh`, {calls:,} groups", Figure([s for s, _ in seconds[True]], "s")
     return [
-        Row(
-            f"One rank's work for a 4-D mesh of {world_size:,}",
-            Figure(seconds[False], "s"),
-            f"`init_device_mesh`, {calls:,} groups",
-            Figure(seconds[True], "s"),
-            1 / 50,
-        )
+        Row(f"One rank's work for a 4-D mesh of {world_size:,}", ours, *stock, 1 / 50),
+        Row("The same with making the client and joining", with_join, *stock),
     ]
 
 
-def _rank(me: Rank, stock: bool) -> float:
+def _rank(me: Rank, stock: bool) -> tuple[float, float]:
+    """The seconds for the mesh alone, and for all that follows `init_process_group`."""
     dist.init_process_group("fake", rank=me.rank, world_size=me.world_size, store=FakeStore())
     fitted = MESH.fit(me.world_size)
     started = time.perf_counter()
-    if stock:
-        mesh = init_device_mesh("cpu", fitted.shape, mesh_dim_names=fitted.dim_names)
+    client = None if stock else MeshClient(job=JOB, device="cpu")
+    joined = time.perf_counter()
+    if client:
+        mesh = client.get_mesh(JOB, fitted.shape, fitted.dim_names)
     else:
-        mesh = MeshClient(device="cpu").get_mesh(JOB, fitted.shape, fitted.dim_names)
-    seconds = time.perf_counter() - started
+        mesh = init_device_mesh("cpu", fitted.shape, mesh_dim_names=fitted.dim_names)
+    done = time.perf_counter()
     built = [dist.get_process_group_ranks(group) for group in mesh.get_all_groups()]
     if built != [list(ranks.sequence()) for _, ranks in fitted.groups_of(me.rank)]:
         raise BenchmarkError("the mesh has the wrong groups")
-    return seconds
+    return done - joined, done - started
 
 
 def _grant_everything(pipe: Pipe) -> None:
@@ -85,7 +85,7 @@ def _work(
     for batch in batches:
         reader.start_batch()
         for envelope in batch.messages:
-            if answer := _answer(reader.read(envelope)):
+            if not envelope.HasField("report") and (answer := _answer(reader.read(envelope))):
                 out = pb.CoordinatorBatch()
                 wire.write_to_worker(envelope.worker, answer, out.messages.add())
                 yield out

@@ -19,7 +19,7 @@ from . import barrier, echo
 from .crowd import Crowd
 from .processes import BenchmarkError, Child, allow_connections, cpu_seconds, peak_mebibytes
 from .results import Figure, Row, interleaved
-from .script import JOB, Script, record
+from .script import JOB, Script, Wiring, record
 
 STORES = ("SQLite", "etcd")
 ECHO, BARRIER = "gRPC echo", "TCPStore barrier"
@@ -41,18 +41,18 @@ Costs = dict[str, dict[int, list[Cost]]]
 
 
 def measure(
-    folder: Path, sizes: Sequence[int], stores: Sequence[str], ranks_per_stream: int, repeats: int
+    folder: Path, sizes: Sequence[int], stores: Sequence[str], wiring: Wiring, repeats: int
 ) -> Costs:
-    allow_connections(max(max(sizes) // ranks_per_stream, min(max(sizes), LARGEST_BARRIER)))
+    allow_connections(max(wiring.connections(max(sizes)), min(max(sizes), LARGEST_BARRIER)))
     costs: Costs = defaultdict(lambda: defaultdict(list))
     for size in sizes:
-        script = record(size, ranks_per_stream)
+        script = record(size, wiring.ranks_per_stream)
         contenders = [ECHO, *stores, *([BARRIER] if size <= LARGEST_BARRIER else [])]
         for name in interleaved(contenders, repeats):
             if name in stores:
-                measured = _join_and_reconnect(folder, name, script)
+                measured = _join_and_reconnect(folder, name, script, wiring)
             else:
-                measured = {name: _echo(script) if name == ECHO else _barrier(size)}
+                measured = {name: _echo(script, wiring) if name == ECHO else _barrier(size)}
             for what, cost in measured.items():
                 print(f"{size:,} ranks, {what}: {cost}", file=sys.stderr)
                 costs[what][size].append(cost)
@@ -116,13 +116,15 @@ def check_job(server: Server, script: Script) -> None:
         )
 
 
-def _join_and_reconnect(folder: Path, store: str, script: Script) -> dict[str, Cost]:
-    with coordinator(folder, store) as leader, Crowd(script.join) as crowd:
+def _join_and_reconnect(
+    folder: Path, store: str, script: Script, wiring: Wiring
+) -> dict[str, Cost]:
+    with coordinator(folder, store) as leader, Crowd(script.join, wiring) as crowd:
         pid = leader.process.pid
         join = _cost(pid, cpu_seconds(pid), crowd.play(leader.address))
         generation = crowd.check()
         check_job(leader, script)
-        with Crowd(script.reconnect, generation) as returning:
+        with Crowd(script.reconnect, wiring, generation) as returning:
             leader.kill()
             crowd.kill()
             with _Leader(leader.log.parent / "next", store=leader.store) as heir:
@@ -149,8 +151,8 @@ class _Leader(Server):
         return super().http(path)
 
 
-def _echo(script: Script) -> Cost:
-    with Child(echo.serve) as server, Crowd(script.join, echo=True) as crowd:
+def _echo(script: Script, wiring: Wiring) -> Cost:
+    with Child(echo.serve) as server, Crowd(script.join, wiring, echo=True) as crowd:
         address = server.receive()
         cost = _cost(server.pid, cpu_seconds(server.pid), crowd.play(address))
         crowd.check()

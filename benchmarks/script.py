@@ -6,6 +6,7 @@ Recording beforehand leaves the load generator little more to do than to move by
 from __future__ import annotations
 
 import functools
+import math
 import random
 from dataclasses import dataclass
 
@@ -25,6 +26,17 @@ GENERATION = "?" * 16
 
 _STORE = "10.0.0.1:29500"
 _SITE = "train.py:88"
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """By default, each node has a sidecar."""
+
+    ranks_per_stream: int = 8
+    streams_per_connection: int = 1
+
+    def connections(self, world_size: int) -> int:
+        return math.ceil(world_size / self.ranks_per_stream / self.streams_per_connection)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,7 @@ def count_answers(batch: pb.CoordinatorBatch) -> int:
     return sum([len(message.grants.grants) or 1 for message in batch.messages])
 
 
+@functools.lru_cache(maxsize=1)
 def record(world_size: int, ranks_per_stream: int) -> Script:
     fitted, ids = MESH.fit(world_size), random.Random(0)
     identify = functools.cache(lambda ranks: Identity(ranks, "nccl"))
