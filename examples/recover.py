@@ -32,7 +32,7 @@ def main():
             except (RuntimeError, MeshkeeperError) as error:
                 if recoveries == MAX_RECOVERIES:
                     raise
-                say(f"recovering after: {str(error).splitlines()[0]}")
+                say(f"recovering after: {str(error)[:120]!r}")
             client.recover()
 
 
@@ -49,8 +49,8 @@ def train(client, args):
     for step in range(done + 1, args.steps + 1):
         seed = step * dp.size() + dp.get_local_rank()
         inputs = torch.randn(32, 16, generator=torch.Generator().manual_seed(seed))
-        loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sum(1, keepdim=True).sin())
-        loss.backward()
+        local_loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sum(1, keepdim=True).sin())
+        local_loss.backward()
         maybe_die(args, step)
         with torch.no_grad():
             for parameter in model.parameters():
@@ -58,13 +58,16 @@ def train(client, args):
                 dist.all_reduce(gradient, group=dp.get_group())
                 parameter.to_local().sub_(gradient, alpha=0.05 / dp.size())
                 parameter.grad = None
+        total = local_loss.detach().clone()
+        dist.all_reduce(total)
+        loss = total.item() / dist.get_world_size()
         if step % 10 == 0 or step == args.steps:
-            save(model, step, loss.item(), args.checkpoint)
+            save(model, step, loss, args.checkpoint)
 
     # Nobody leaves while another rank may still need a recovery.
     dist.barrier()
     if dist.get_rank() == 0:
-        say(f"final loss {float(loss)!r}")
+        say(f"final loss {loss!r}")
 
 
 def save(model, step, loss, folder):
