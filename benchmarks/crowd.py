@@ -59,8 +59,8 @@ async def _play(
 
     async def node(number: int, steps: list[Step]) -> list[list[bytes]]:
         async with connecting:
-            work = channel(number // sharing).stream_stream(f"/{SERVICE}/Work")
-            call: Any = work(wait_for_ready=True)  # A sidecar too tries again until it connects.
+            work: Any = channel(number // sharing).stream_stream(f"/{SERVICE}/Work")
+            call = work(wait_for_ready=True)  # A sidecar too tries again until it connects.
             streams.append(call)
             await call.initial_metadata()
         try:

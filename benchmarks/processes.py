@@ -9,7 +9,10 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+AnyChild = TypeVar("AnyChild", bound="Child")
+Pipe = Connection
 
 _ANSWER_SECONDS = 900
 
@@ -30,7 +33,7 @@ class Child:
         theirs.close()
         self.pid = int(self._process.pid or 0)
 
-    def __enter__(self) -> Child:
+    def __enter__(self: AnyChild) -> AnyChild:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -51,9 +54,6 @@ class Child:
         except EOFError:
             raise BenchmarkError(f"{self._name} failed; its error is above") from None
         raise BenchmarkError(f"{self._name} gave no answer within {_ANSWER_SECONDS} s")
-
-
-Pipe = Connection
 
 
 def cpu_seconds(pid: int) -> float:

@@ -30,7 +30,7 @@ def test_real_ranks(cores, tmp_path):
     assert {"A training step, 4 ranks", "One rank's work for a 4-D mesh of 256"} <= set(works)
 
 
-def test_simulated_ranks(cores, tmp_path):
+def test_simulated_ranks(tmp_path):
     require("etcd")
     works = run(tmp_path, "--parts", "scale", "neighbour", "--sizes", "256")
     assert "256 simulated ranks reconnect on etcd: CPU" in works
