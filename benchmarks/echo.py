@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from meshkeeper_server.serve import _SERVER_OPTIONS
+from meshkeeper_server.serve import SERVER_OPTIONS
 
 from .crowd import SERVICE
 from .processes import Pipe
@@ -21,7 +21,7 @@ async def _serve(pipe: Pipe) -> None:
     handler = grpc.method_handlers_generic_handler(
         SERVICE, {"Work": grpc.stream_stream_rpc_method_handler(_work)}
     )
-    server = grpc.aio.server(handlers=[handler], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(handlers=[handler], options=SERVER_OPTIONS)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     pipe.send(f"127.0.0.1:{port}")

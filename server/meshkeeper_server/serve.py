@@ -19,10 +19,12 @@ from meshkeeper_proto.errors import CoordinatorUnavailableError, InvalidConfigEr
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import add_CoordinatorServicer_to_server
 
+from . import views
 from .listening import is_loopback, is_wildcard
 from .metrics import Metrics
 from .options import Options
 from .probes import serve_probes
+from .resources import collect_garbage, raise_descriptor_limit
 from .retention import expire_jobs
 from .service import Service
 from .statuses import TokenGate
@@ -32,8 +34,9 @@ from .term import Term
 log = logging.getLogger(__name__)
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
-_SERVER_OPTIONS: list[tuple[str, Any]] = [
-    *KEEPALIVE_OPTIONS,
+SERVER_OPTIONS: list[tuple[str, Any]] = [
+    # Later than a live client's next ping, which then makes this one needless.
+    *{**dict(KEEPALIVE_OPTIONS), "grpc.keepalive_time_ms": 2500}.items(),
     *MESSAGE_SIZE_OPTIONS,
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
@@ -50,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
     options = Options.from_arguments(args)
     if warning := exposure(options):
         log.warning("%s", warning)
+    raise_descriptor_limit()
     asyncio.run(_serve(options))
     return 0
 
@@ -83,6 +87,11 @@ async def _serve(options: Options) -> None:
         def ready() -> bool:
             return (service.term is not None and store.leading()) or bool(store.leader())
 
+        def ranks() -> int:
+            jobs = service.term.core.active.values() if service.term else ()
+            return sum(map(views.known_workers, jobs))
+
+        stack.callback(asyncio.create_task(collect_garbage(ranks)).cancel)
         probes = stack.enter_context(serve_probes(options.metrics, metrics.registry, ready))
         await server.start()
         stack.push_async_callback(server.stop, 0.2)
@@ -109,7 +118,7 @@ async def _serve(options: Options) -> None:
 
 async def _grpc_server(service: Service, options: Options) -> grpc.aio.Server:
     gates = [TokenGate(options.tokens)] if options.tokens.required else []
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=gates)
+    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=gates)
     add_CoordinatorServicer_to_server(service, server)  # type: ignore[arg-type]
     checks = health.aio.HealthServicer()
     await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)

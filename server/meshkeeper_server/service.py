@@ -184,6 +184,7 @@ async def _read(term: Term, stream: Stream, context: Context) -> None:
     try:
         while isinstance(batch := await context.read(), pb.WorkerBatch):
             await term.receive(stream, batch)
+            del batch  # Or each idle stream would keep its last one, of about 24 KiB.
     except DecodeError:
         stream.end(errors.InvalidMeshError("a message is not a WorkerBatch"))
     except (grpc.RpcError, grpc.aio.BaseError):

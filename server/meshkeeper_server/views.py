@@ -31,6 +31,11 @@ def connected(job: Job) -> int:
     return len({worker.claim.rank for worker in workers_of(job) if worker.link})
 
 
+def known_workers(job: Job) -> int:
+    """How many the core keeps state for."""
+    return len(job.newcomers) + (len(job.generation.seats) if job.generation else 0)
+
+
 def expected(job: Job) -> int:
     if job.generation:
         return len(job.generation.seats)

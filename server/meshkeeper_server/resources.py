@@ -1,0 +1,46 @@
+"""What the coordinator's process must arrange in order to hold a huge job."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import resource
+import sys
+from collections.abc import Callable
+
+# About twice what a rank with four groups, and its share of a sidecar's stream, take in a join.
+_BLOCKS_PER_RANK = 100
+_BURST_BLOCKS = 10_000
+
+
+def raise_descriptor_limit() -> None:
+    """Each connection takes a descriptor, and the soft limit is often 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses a soft limit of infinity.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def collect_garbage(ranks: Callable[[], int], period: float = 0.5) -> None:
+    """Take the place of Python's schedule for collecting cycles, until cancelled.
+
+    That schedule walks a joining job's millions of live objects over and over, and each walk stops
+    the lease and the probes. Here a new object is looked at once, or in a burst not at all. All are
+    looked at when the heap has grown by more than the number of running `ranks` explains.
+    """
+    gc.disable()
+    live = blocks = sys.getallocatedblocks()
+    try:
+        while True:
+            before, blocks = blocks, sys.getallocatedblocks()
+            if blocks >= 2 * live + _BLOCKS_PER_RANK * ranks():
+                gc.unfreeze()
+                gc.collect()
+                live = sys.getallocatedblocks()
+            elif blocks < before + _BURST_BLOCKS:
+                gc.collect()
+            gc.freeze()
+            await asyncio.sleep(period)
+    finally:
+        gc.unfreeze()
+        gc.enable()
