@@ -7,7 +7,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from .building import Builder, Want, build_error
 from .connection import Connection
 from .held import Held, HeldGroup
 from .session import Session
-from .torch_adapter import backends, groups, traffic
+from .torch_adapter import backends, ending, groups, traffic
 from .world import OwnWorld, WorldSettings
 
 log = logging.getLogger("meshkeeper")
@@ -52,7 +52,12 @@ class Membership:
     """
 
     def __init__(
-        self, job: str, place: settings.Place, dialer: Dialer, own_world: WorldSettings | None
+        self,
+        job: str,
+        place: settings.Place,
+        dialer: Dialer,
+        own_world: WorldSettings | None,
+        on_destroyed: Callable[[], None],
     ) -> None:
         host = socket.gethostname()
         claim = Claim(job, place.rank, place.world_size, host, os.getpid(), settings.run_id())
@@ -69,6 +74,7 @@ class Membership:
         self._builder: Builder | None = None
         self._kept: list[recovery.Candidate] = []
         self._watcher: recovery.Watcher | None = None
+        self._on_destroyed = on_destroyed
         self._left = False
         self.connection.start()
 
@@ -86,6 +92,7 @@ class Membership:
             self._run(flow, caller)
             default = groups.default_group()
             assert default is not None
+            ending.when_destroyed(default, self._on_destroyed)
             self._default_timeout = groups.get_timeout(default)
             self._builder = Builder(self.session, self.lock)
             identity = backends.default_identity()

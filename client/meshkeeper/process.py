@@ -54,8 +54,7 @@ class Process:
         """
         if self.forked_from_worker:  # gRPC's threads are gone, and its sockets are the parent's.
             raise MeshkeeperError(FORKED)
-        if self.membership and self.membership.stale:
-            self.leave()
+        self.leave_if_stale()
         if self.membership:
             _check_same(self.membership, arguments)
         known = None
@@ -77,7 +76,7 @@ class Process:
             arguments.addresses or settings.addresses(None), Credentials.from_environment()
         )
         world = None if known else _world_settings(arguments, device.type)
-        membership = self.membership = Membership(job, place, dialer, world)
+        membership = self.membership = Membership(job, place, dialer, world, _on_destroyed)
         try:
             membership.join(caller, "" if definition else mesh)
         except BaseException:
@@ -89,6 +88,10 @@ class Process:
         membership, self.membership = self.membership, None
         if membership:
             membership.leave()
+
+    def leave_if_stale(self) -> None:
+        if self.membership and self.membership.stale:
+            self.leave()
 
 
 def _world_settings(arguments: settings.Arguments, device: str) -> WorldSettings:
@@ -115,6 +118,15 @@ def current() -> Process:
     return _current
 
 
+def _on_destroyed() -> None:
+    """Let go at once: our references would keep the old store, and its stale keys, on its port."""
+    if _current.turn.acquire(blocking=False):
+        try:
+            _current.leave_if_stale()
+        finally:
+            _current.turn.release()
+
+
 def _after_fork() -> None:
     global _current
     # Leaked on purpose: freeing gRPC's or Gloo's objects would act on the parent's sockets.
@@ -127,8 +139,6 @@ def at_exit() -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     if membership := _current.membership:
         membership.say_goodbye(died=crashed)
-        if membership.stale:
-            _current.leave()
     if not crashed:
         rendezvous.finish_lingering()
 

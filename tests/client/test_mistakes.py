@@ -184,7 +184,7 @@ def test_a_rank_that_keeps_a_released_group_is_named(server, ranks):
 @pytest.mark.parametrize("child", ["alone", "with a forked child that keeps its socket open"])
 def test_a_rank_that_dies_is_named_with_its_host(server, ranks, child):
     def work(me):
-        client = join()
+        client = join("user-made")
         if me.rank < 2:
             return refusal(RankLostError, client.new_group, lane="x")
         if child != "alone" and os.fork() == 0:
