@@ -1,4 +1,5 @@
 import fcntl
+import signal
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,13 @@ import pytest
 
 from tests.support.ranks import Ranks
 from tests.support.servers import Server
+
+
+def pytest_configure():
+    # A shell's `&` and nohup ignore these, and the processes that tests signal would inherit that.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_a_build_runs_under_the_clients_timeout(server, ranks):
             assert "not every member connected in time" in text
         else:
             with before_builds(lambda: me.wait_for("never")):
-                refusal(MeshkeeperError, client.new_group, lane="x", timeout=3600)
+                refusal(MissingRanksError, client.new_group, lane="x", timeout=3600)
         return members(client.new_group(lane="x"))
 
     launch = ranks.start(work, 2)
