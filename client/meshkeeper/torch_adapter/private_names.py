@@ -50,7 +50,7 @@ def require(names: tuple[str, ...]) -> None:
 
 
 def check_interception() -> None:
-    require(_INTERCEPTION)
+    require(CLIENT + _INTERCEPTION)
     c10d = torch.distributed.distributed_c10d
     # Otherwise an audit would quietly find nothing.
     if "_new_group_with_tag" not in inspect.unwrap(c10d.new_group).__code__.co_names:
