@@ -76,7 +76,7 @@ class Actor:
         self.request = self.epoch = self.turn = 0
 
     def send(self, message):
-        self.story.now += 0.01
+        self.story.now += 0.001
         self.story.core.on_message(self.link, self.id, message, self.story.now)
         self.story.settle()
 
