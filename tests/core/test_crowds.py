@@ -9,7 +9,6 @@ def test_nobody_is_lost_while_a_crowd_returns_to_the_same_leader(story):
         story.wait(2)
         worker.reconnect()
     for worker in workers[5:]:
-        story.now -= 0.009  # The rest come quickly.
         worker.reconnect()
     assert not story.job().history.lost
     story.wait(4)
