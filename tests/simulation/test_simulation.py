@@ -12,6 +12,17 @@ def test_random_schedules_keep_the_promises():
     assert sum(world.failed_builds for world in worlds) > 0
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(667, id="a retry after a failed build meets a doomed request"),
+        pytest.param(57310, id="a new leader hears of a recovery from a running worker"),
+    ],
+)
+def test_schedules_that_once_failed(seed):
+    assert all(worker.state == "finished" for worker in simulate(seed).current.values())
+
+
 def test_a_seed_always_gives_the_same_schedule(capsys):
     traces = []
     for _ in range(2):

@@ -62,6 +62,8 @@ def on_report(job: Job, generation: Generation, worker: Worker, report: Report) 
     job.history.hits += report.hits
     for state in report.groups:
         group = grants.on_state(job, generation, worker, state)
+        if state.traffic:  # A new leader may hear of a recovery from a running worker first.
+            recovery.begin(job, generation)
         if generation.recovery:
             recovery.note_traffic(generation.recovery, worker, group, state.traffic)
     if generation.gone:
