@@ -1,6 +1,7 @@
 """What the client's tests do inside a rank."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -127,4 +128,6 @@ def torchrun(ranks, *flags):
 
 def noise(output):
     """Some versions of Gloo announce every group."""
-    return [line for line in output.splitlines() if line and "[Gloo] Rank" not in line]
+    # Those of two ranks can be mixed up, a few words at a time.
+    banner = re.compile(r"\[Gloo\] Rank|peer ranks|is connected to|^[0-9\s]*$")
+    return [line for line in output.splitlines() if not banner.search(line)]

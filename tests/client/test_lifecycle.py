@@ -105,7 +105,8 @@ def late():
         try:
             client.new_group(lane="new")
         except MeshkeeperError as error:
-            print("refused" if "exiting" in str(error) else error)
+            # One write, or the two ranks' lines could run into each other.
+            os.write(1, ("refused" if "exiting" in str(error) else str(error)).encode() + b"\\n")
         client.close()
 
 ending = None
