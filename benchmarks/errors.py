@@ -4,16 +4,15 @@ All ranks but the last are already waiting for a group. The time runs from the l
 until every rank that is left has its error. For the baseline it makes none, and all get the group.
 """
 
-import argparse
 import os
 import signal
-import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import meshkeeper
+from benchmarks import rounds
 from tests.support.ranks import Ranks
 from tests.support.servers import Server
 from tests.support.waiting import wait_until
@@ -66,25 +65,14 @@ def measure(server, ranks, mistake, job):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="of each kind (%(default)s)")
-    script = [*MISTAKES] * parser.parse_args().rounds
+    script = rounds.script(__doc__, MISTAKES, 5)
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(Path(folder)) as server,
         Ranks(Path(folder) / "ranks", {"MESHKEEPER_ADDRESS": server.address}) as ranks,
     ):
         seconds = [measure(server, ranks, mistake, f"job-{i}") for i, mistake in enumerate(script)]
-    print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
-    print(f"{'mistake':14} {'fastest':>8} {'median':>8} {'slowest':>8} {'median/none':>12}")
-    baseline = statistics.median(seconds[:: len(MISTAKES)])
-    for index, mistake in enumerate(MISTAKES):
-        times = seconds[index :: len(MISTAKES)]
-        median = statistics.median(times)
-        print(
-            f"{mistake:14} {min(times):7.3f}s {median:7.3f}s {max(times):7.3f}s "
-            f"{median / baseline:11.1f}x"
-        )
+    rounds.print_table("mistake", MISTAKES, seconds)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,13 @@ group. While it waits, the leader gets a signal and rank 1 asks too. The time ru
 until both ranks hold the built group. Rounds without a signal give the baseline.
 """
 
-import argparse
-import os
 import random
-import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
+from benchmarks import rounds
 from tests.support.etcd import EtcdCluster
 from tests.support.ranks import Ranks
 from tests.support.replicas import Replicas
@@ -70,21 +68,10 @@ def measure(folder, script):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10, help="of each kind (%(default)s)")
-    script = [*FAULTS] * parser.parse_args().rounds
+    script = rounds.script(__doc__, FAULTS, 10)
     with tempfile.TemporaryDirectory() as folder:
         seconds = measure(Path(folder), script)
-    print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
-    print(f"{'signal':8} {'fastest':>8} {'median':>8} {'slowest':>8} {'median/none':>12}")
-    baseline = statistics.median(seconds[:: len(FAULTS)])
-    for index, fault in enumerate(FAULTS):
-        times = seconds[index :: len(FAULTS)]
-        median = statistics.median(times)
-        print(
-            f"{fault:8} {min(times):7.2f}s {median:7.2f}s {max(times):7.2f}s "
-            f"{median / baseline:11.0f}x"
-        )
+    rounds.print_table("signal", FAULTS, seconds)
 
 
 if __name__ == "__main__":
