@@ -41,6 +41,7 @@ def test_garbage_goes_at_once_if_young_and_if_old_when_the_ranks_have_gone():
         assert old() is None
         collector.cancel()
 
+    gc.collect()  # Earlier tests' garbage would count as the heap that has to double.
     asyncio.run(story())
     assert gc.isenabled()
     assert gc.get_freeze_count() == 0
