@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
 
-from meshkeeper_proto.dialing import DEFAULT_ADDRESS, parse_addresses
+from meshkeeper_proto.dialing import addresses_from_environment, parse_addresses
 from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError
 from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
 from meshkeeper_proto.ranks import as_integer
@@ -70,8 +70,7 @@ def integer(what: str, argument: object) -> int | None:
 
 def addresses(argument: object) -> tuple[str, ...]:
     if argument is None:
-        text = variable("MESHKEEPER_ADDRESS") or DEFAULT_ADDRESS
-        return parse_addresses(text, "MESHKEEPER_ADDRESS")
+        return addresses_from_environment()
     parts = argument if isinstance(argument, list | tuple) else [argument]
     return parse_addresses(",".join(map(str, parts)))
 

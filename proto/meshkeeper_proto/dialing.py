@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import re
 from collections import Counter
@@ -71,6 +72,11 @@ def parse_addresses(text: str, what: str = "the address") -> tuple[str, ...]:
         if not is_socket and not (match and 0 < int(match[2]) < 65536):
             raise InvalidConfigError(f"{what} {quoted(address)} is neither HOST:PORT nor unix:PATH")
     return addresses
+
+
+def addresses_from_environment() -> tuple[str, ...]:
+    text = os.environ.get("MESHKEEPER_ADDRESS", "").strip() or DEFAULT_ADDRESS
+    return parse_addresses(text, "MESHKEEPER_ADDRESS")
 
 
 class Dialer:

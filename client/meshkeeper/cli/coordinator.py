@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +12,11 @@ from typing import Any, TypeVar
 import grpc
 
 from meshkeeper_proto.dialing import (
-    DEFAULT_ADDRESS,
     ERROR_METADATA,
     LEADER_METADATA,
     Credentials,
     Dialer,
+    addresses_from_environment,
     parse_addresses,
 )
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
@@ -47,8 +46,7 @@ class Coordinator:
         if args.address is not None:
             addresses = parse_addresses(args.address, "--address")
         else:
-            text = os.environ.get("MESHKEEPER_ADDRESS", "").strip() or DEFAULT_ADDRESS
-            addresses = parse_addresses(text, "MESHKEEPER_ADDRESS")
+            addresses = addresses_from_environment()
         return Coordinator(Dialer(addresses, Credentials.from_environment()), args.timeout)
 
     def call(self, method: str, request: Any) -> Any:

@@ -72,8 +72,7 @@ class Coordinator:
         for job in self.active.values():
             if (generation := job.generation) and generation.disconnected:
                 if stalled:  # Nobody could have reconnected meanwhile.
-                    grace_ends = now + self._timing.reconnect_grace
-                    generation.patient_until = max(generation.patient_until, grace_ends)
+                    generation.be_patient(now + self._timing.reconnect_grace)
                 presence.expire(self._job(job.name, now), generation)
             if job.unreviewed:
                 self._job(job.name, now)

@@ -52,9 +52,7 @@ def _fail(job: Job, workers: list[Worker], error: MeshkeeperError) -> None:
 
 def _lost(job: Job, generation: Generation, group: Group, gone: list[Worker]) -> MeshkeeperError:
     lines = explain.capped((f"{w} {explain.absence(w)}" for w in gone), len(gone))
-    if first := next(iter(group.waiting.values()), None):
-        assert first.request
-        lines.append(f"first asked by rank {first.claim.rank} at {first.request.site}")
+    lines += explain.first_asked(group)
     advice = (
         "Call recover() on this rank too."
         if generation.recovery

@@ -25,9 +25,8 @@ def apply(job: Job, mesh: Mesh) -> tuple[MeshVersion, bool]:
 def on_request(job: Job, generation: Generation, worker: Worker, request: MeshRequest) -> None:
     """Answer with the generation's version of a mesh that exists, or that the request defines."""
     worker.failed = None
-    conflict = generation.conflicts.get((request.name, request.turn))
-    if conflict and job.now < conflict.until:
-        raise conflict.error
+    if conflict := generation.conflict(request.name, request.turn, job.now):
+        raise conflict
     world_size = len(generation.seats)
     pinned = job.record.pins.get(request.name)
     stored = pinned or job.record.meshes.get(request.name)

@@ -43,6 +43,15 @@ def absence(worker: Worker) -> str | None:
     return None
 
 
+def first_asked(group: Group) -> list[str]:
+    """The line that names a group's first waiter and call site, if it has a waiter."""
+    first = next(iter(group.waiting.values()), None)
+    if first is None:
+        return []
+    assert first.request
+    return [f"first asked by rank {first.claim.rank} at {first.request.site}"]
+
+
 def group_wait(job: Job, generation: Generation, group: Group) -> str:
     """What a group is waiting for, to follow "waits for"."""
     return _cached(job, group, len(group.members), lambda: _group_wait(generation, group))
@@ -61,9 +70,7 @@ def _group_wait(generation: Generation, group: Group) -> str:
     size = len(group.members)
     lines = capped((f"{w} {_doing(w, group)}" for w in missing), len(missing))
     lines += _root_causes(generation, group, missing[:MOST_LINES])
-    if first := next(iter(group.waiting.values()), None):
-        assert first.request
-        lines.append(f"first asked by rank {first.claim.rank} at {first.request.site}")
+    lines += first_asked(group)
     headline = f"{group.identity}; {size - len(missing)} of {size} asked for it."
     return "\n".join([headline, *indent(lines)])
 

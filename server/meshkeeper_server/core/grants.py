@@ -62,9 +62,8 @@ def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquir
     worker.request = Request(
         acquire.request, wants, acquire.mesh, acquire.turn, acquire.site, job.now
     )
-    conflict = generation.conflicts.get((acquire.mesh, acquire.turn))
-    if conflict and job.now < conflict.until:
-        fail(job, worker, conflict.error)
+    if conflict := generation.conflict(acquire.mesh, acquire.turn, job.now):
+        fail(job, worker, conflict)
     else:
         _advance(job, generation, [worker])
 

@@ -41,8 +41,7 @@ def on_hello(job: Job, link: Link, worker_id: int, hello: Hello) -> Worker | Non
     generation = worker.generation
     if generation and (worker.epoch == 0 or len(generation.disconnected) > CROWD):
         # While a crowd is still finding its way to this coordinator, the rest aren't late.
-        grace_ends = job.now + job.timing.reconnect_grace
-        generation.patient_until = max(generation.patient_until, grace_ends)
+        generation.be_patient(job.now + job.timing.reconnect_grace)
     _detach(job, worker)
     worker.epoch, worker.claim, worker.link = hello.epoch, hello.claim, link
     worker.presence, worker.recovering = Presence.CONNECTED, hello.recovering

@@ -166,6 +166,14 @@ class Generation:
     inherited: set[str] = field(default_factory=set)
     """Keys of groups from before a recovery that were neither kept nor rebuilt yet."""
 
+    def be_patient(self, until: float) -> None:
+        self.patient_until = max(self.patient_until, until)
+
+    def conflict(self, mesh: str, turn: int, now: float) -> MeshkeeperError | None:
+        """The error that another rank's definition caused for this turn, while it holds."""
+        fault = self.conflicts.get((mesh, turn))
+        return fault.error if fault and now < fault.until else None
+
 
 @dataclass(eq=False, slots=True)
 class Lobby:
