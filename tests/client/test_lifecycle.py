@@ -4,9 +4,11 @@ import gc
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from meshkeeper import (
     CoordinatorUnavailableError,
@@ -14,7 +16,9 @@ from meshkeeper import (
     MeshClient,
     MeshkeeperError,
     MeshNotFoundError,
+    MissingRanksError,
 )
+from meshkeeper.torch_adapter import groups
 from tests.client.kit import (
     in_both_worlds,
     join,
@@ -159,6 +163,50 @@ def test_a_process_exits_cleanly_and_silently_however_it_ends(server, cores, tmp
     ]
     wait_until(lambda: {job.state for job in server.get("jobs")} == {"idle"})
     assert [job.name for job in server.get("jobs") if server.describe(job.name).lost] == ["crash"]
+
+
+def test_nobody_gets_a_group_to_release_while_a_member_is_still_connecting(server, ranks):
+    def work(me):
+        def connect_slowly(*args, **kwargs):
+            made = plain(*args, **kwargs)
+            me.wait_for("gave up")
+            return made
+
+        client, plain = join(), c10d._new_process_group_helper
+        if me.rank == 1:
+            mock.patch.object(c10d, "_new_process_group_helper", connect_slowly).start()
+            refusal(MissingRanksError, client.new_group, lane="slow")
+        else:
+            me.wait_for("asked")
+            refusal(MissingRanksError, MeshClient(timeout=1).new_group, lane="slow")
+        me.sync()
+        me.signal("gave up")
+        return subgroups()
+
+    launch = ranks.start(work, 2)
+    wait_until(lambda: [w.rank for w in server.get("workers") if w.state == "waiting"] == [1])
+    ranks.signal("asked")
+    assert launch.results() == [0, 0]
+
+
+def test_the_store_s_host_may_exit_as_soon_as_it_has_its_group(server, ranks):
+    def work(me):
+        def await_members(store, *args):
+            def wait(*keys):
+                me.wait_for("gone")
+                store.wait(*keys)
+
+            plain(mock.Mock(set=store.set, wait=wait), *args)
+
+        client, plain = join("user-made"), groups._await_members
+        if me.rank == 1:
+            mock.patch.object(groups, "_await_members", await_members).start()
+        return client.new_group(lane="last").size()
+
+    launch = ranks.start(work, 2)
+    wait_until(lambda: launch.processes[0].exitcode == 0)
+    ranks.signal("gone")
+    assert launch.results() == [2, 2]
 
 
 def test_cycles_of_get_and_release_leave_threads_descriptors_and_memory_flat(server, ranks):

@@ -91,11 +91,22 @@ def build(
         )
     group: ProcessGroup = made[0]
     c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
-    for gloo in gloo_backends_of(group):
-        # A member that released the group at once would otherwise fail those still connecting.
-        gloo.barrier().wait()
+    if gloo_backends_of(group):
+        if len(ranks) > 1:
+            _await_members(store, group, first)
         set_timeout(group, timeout)
     return group
+
+
+def _await_members(store: Store, group: ProcessGroup, timeout: timedelta) -> None:
+    """A member that released the group at once would otherwise fail those still connecting.
+
+    Gloo's own barrier would do too, but it wakes three more threads and takes longer.
+    """
+    # If the store's host is a member, it may be done and gone by now. This one is connected.
+    with suppress(dist.DistNetworkError):
+        store.set(f"connected/{group.rank()}", "")
+        store.wait([f"connected/{member}" for member in range(group.size())], timeout)
 
 
 @contextmanager
