@@ -17,7 +17,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from meshkeeper import MeshClient
 from meshkeeper_proto import messages as m
 from meshkeeper_proto import wire
-from meshkeeper_proto.mesh import MeshVersion
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.ranks import Rank, Ranks
 
@@ -94,9 +93,7 @@ def _work(
 def _answer(message: m.FromWorker | None) -> m.ToWorker | None:
     if isinstance(message, m.Hello) and message.join:
         return m.Joined(message.join.request, "generation", 1, "", False)
-    if isinstance(message, m.MeshRequest) and message.definition:
-        return m.MeshReply(message.request, MeshVersion(message.definition, 1, False))
-    if isinstance(message, m.Acquire):
+    if isinstance(message, m.MeshRequest):
         grants = (m.Grant(identity.key, identity.key, n) for identity, n in message.wants)
         return m.Grants(message.request, tuple(grants))
     return None

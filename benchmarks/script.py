@@ -81,7 +81,7 @@ def record(world_size: int, ranks_per_stream: int) -> Script:
             [identify(ranks) for _, ranks in fitted.groups_of(session.claim.rank)]
             for session in node.sessions
         ]
-        joins.append([node.join(), node.define(default), node.acquire(groups), node.confirm()])
+        joins.append([node.join(), node.get_mesh(default, groups), node.confirm()])
         reconnects.append([node.reconnect()])
     return Script(joins, reconnects, identify.cache_info().currsize)
 
@@ -101,15 +101,10 @@ class _Node:
             session.finish(call)
         return self._step()
 
-    def define(self, default: Identity) -> Step:
-        for session in self.sessions:
-            session.stand(default)
-            self._ask_mesh(session)
-        return self._step()
-
-    def acquire(self, groups: list[list[Identity]]) -> Step:
+    def get_mesh(self, default: Identity, groups: list[list[Identity]]) -> Step:
         for session, identities in zip(self.sessions, groups, strict=True):
-            call = session.acquire(identities, JOB, _SITE)
+            session.stand(default)
+            call = session.ask_mesh(JOB, MESH, _SITE, identities)
             grants = tuple(m.Grant(identity.key, identity.key, 0) for identity in identities)
             self._answer(session, m.Grants(call.id, grants))
         return self._step()
@@ -132,13 +127,11 @@ class _Node:
         """A report gets no answer. One more request behind it shows when it has been handled."""
         for session in self.sessions:
             self._take(session)
-        self._ask_mesh(self.sessions[0])
-        return self._step()
-
-    def _ask_mesh(self, session: Session) -> None:
+        session = self.sessions[0]
         call = session.ask_mesh(JOB, MESH, _SITE)
         self._answer(session, m.MeshReply(call.id, MeshVersion(MESH, 1, applied=False)))
         session.finish(call)
+        return self._step()
 
     def _answer(self, session: Session, answer: m.ToWorker) -> None:
         self._take(session)

@@ -278,13 +278,15 @@ class MeshClient:
     def _build_mesh(self, membership: Membership, name: str, definition: Mesh | None) -> DeviceMesh:
         site, pinned = call_site(), membership.pins.get(name)
         fitted = definition.fit(membership.session.claim.world_size) if definition else pinned
+        is_known = fitted is not None
+        fitted = fitted or membership.look_up(self._caller, name, site)
         # Checked before the coordinator hears of it: nothing is stored that can't be used here.
-        wants = self._wants(membership, fitted) if fitted else []
+        wants = self._wants(membership, fitted)
         is_new = not all(membership.session.holds(want.identity.key) for want in wants)
-        if fitted is None or fitted != pinned or is_new:
-            fitted = membership.define(self._caller, name, definition, site)
-            wants = self._wants(membership, fitted)
-        membership.acquire(self._caller, wants, name, site)
+        if is_known and (fitted != pinned or is_new):
+            membership.define_and_acquire(self._caller, fitted, definition, wants, site)
+        else:
+            membership.acquire(self._caller, wants, name, site)
         with membership.lock:
             identities = [want.identity for want in wants]
             entry = membership.held.add_mesh(self._device_type, fitted, identities)

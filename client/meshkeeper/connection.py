@@ -20,6 +20,8 @@ from .session import Session
 log = logging.getLogger("meshkeeper")
 
 _REPORT_SECONDS = 1.0
+# Set-up makes one request after another, and a report that waits this long travels with the next.
+_LINGER_SECONDS = 0.01
 _GOODBYE_SECONDS = 1.0
 _PAUSE_AFTER_REFUSAL = 0.5
 # Longer than an attempt to connect can take.
@@ -105,16 +107,17 @@ class Connection:
         """Runs on a thread of gRPC's."""
         session = self._session
 
-        def due() -> bool:
-            return session.has_mail or self._closing.is_set() or self._channel is not channel
+        def over() -> bool:
+            return self._closing.is_set() or self._channel is not channel
 
         while True:
             with self._mail:
-                timed_out = not self._mail.wait_for(due, _REPORT_SECONDS)
+                if self._mail.wait_for(lambda: session.has_mail or over(), _REPORT_SECONDS):
+                    self._mail.wait_for(lambda: session.has_request or over(), _LINGER_SECONDS)
+                else:
+                    session.flush_report()
                 if self._channel is not channel:
                     return
-                if timed_out:
-                    session.flush_report()
                 messages, last = session.take_outbox(), self._closing.is_set()
             if messages:
                 batch = pb.WorkerBatch()

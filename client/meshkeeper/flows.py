@@ -7,7 +7,7 @@ steps out with threads and torch, and the simulation with neither.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -93,11 +93,9 @@ def join(session: Session, patience: Patience, mesh: str, forms: bool) -> Flow[N
             yield Wait(again)
 
 
-def define(
-    session: Session, patience: Patience, name: str, definition: Mesh | None, site: str
-) -> Flow[MeshVersion]:
+def look_up(session: Session, patience: Patience, name: str, site: str) -> Flow[MeshVersion]:
     """The generation's version of a mesh."""
-    call = session.ask_mesh(name, definition, site)
+    call = session.ask_mesh(name, None, site)
     yield from _complete(session, call, patience, patience.clock() + patience.timeout)
     assert call.mesh
     return call.mesh
@@ -108,11 +106,29 @@ def acquire(
 ) -> Flow[None]:
     """Make the worker hold all of these groups, building in their order those that it lacks."""
     listed = list(identities)
-    missing = [identity for identity in dict.fromkeys(listed) if not session.holds(identity.key)]
-    if missing:
+    if missing := _missing(session, listed):
         call = session.acquire(missing, mesh, site)
         yield from _complete(session, call, patience, patience.clock() + patience.timeout)
     session.hits += len(listed) - len(missing)
+
+
+def define_and_acquire(
+    session: Session,
+    patience: Patience,
+    name: str,
+    definition: Mesh | None,
+    identities: Sequence[Identity],
+    site: str,
+) -> Flow[None]:
+    """Both in one round trip, for a worker that has the mesh's definition or knows its pin."""
+    missing = _missing(session, identities)
+    call = session.ask_mesh(name, definition, site, missing)
+    yield from _complete(session, call, patience, patience.clock() + patience.timeout)
+    session.hits += len(identities) - len(missing)
+
+
+def _missing(session: Session, identities: Iterable[Identity]) -> list[Identity]:
+    return [identity for identity in dict.fromkeys(identities) if not session.holds(identity.key)]
 
 
 def _complete(session: Session, call: Call, patience: Patience, deadline: float) -> Flow[None]:

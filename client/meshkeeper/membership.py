@@ -104,24 +104,43 @@ class Membership:
             self.connection.post()
             self._on_receive()
 
-    def define(self, caller: Caller, name: str, definition: Mesh | None, site: str) -> Mesh:
+    def look_up(self, caller: Caller, name: str, site: str) -> Mesh:
         """Ask for the generation's version of a mesh, and add it to `pins`."""
         with self.lock:
-            flow = flows.define(self.session, self._patience(caller), name, definition, site)
+            flow = flows.look_up(self.session, self._patience(caller), name, site)
             stored = self._run(flow, caller)
         fitted = self.pins[name] = stored.mesh.fit(self.session.claim.world_size)
         return fitted
 
     def acquire(self, caller: Caller, wants: Sequence[Want], mesh: str, site: str) -> None:
         """Make sure that `held` has all of these groups."""
+        identities = [want.identity for want in wants]
+        flow = flows.acquire(self.session, self._patience(caller), identities, mesh, site)
+        self._acquire(flow, caller, wants)
+
+    def define_and_acquire(
+        self,
+        caller: Caller,
+        fitted: Mesh,
+        definition: Mesh | None,
+        wants: Sequence[Want],
+        site: str,
+    ) -> None:
+        """The same for a mesh's groups, if the coordinator agrees that the mesh is `fitted`."""
+        identities, patience = [want.identity for want in wants], self._patience(caller)
+        flow = flows.define_and_acquire(
+            self.session, patience, fitted.name, definition, identities, site
+        )
+        self._acquire(flow, caller, wants)
+        self.pins[fitted.name] = fitted
+
+    def _acquire(self, flow: flows.Flow[None], caller: Caller, wants: Sequence[Want]) -> None:
         with self.releasing():
             for want in wants:
                 held = self.held.groups.get(want.identity.key)
                 if held and not self.usable(held):
                     self.held.drop(held)
         with self.lock:
-            identities = [want.identity for want in wants]
-            flow = flows.acquire(self.session, self._patience(caller), identities, mesh, site)
             self._run(flow, caller, {want.identity.key: want for want in reversed(wants)})
             for want in wants:
                 self.extend_timeout(want)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from meshkeeper_proto import messages as m
 from meshkeeper_proto.errors import InvalidMeshError, MeshkeeperError
@@ -94,6 +94,11 @@ class Session:
     def has_mail(self) -> bool:
         return bool(self._outbox)
 
+    @property
+    def has_request(self) -> bool:
+        """Whether the mail is more than reports, for which this worker doesn't wait."""
+        return any(not isinstance(message, m.Report) for message in self._outbox)
+
     def take_outbox(self) -> list[m.FromWorker]:
         messages, self._outbox = self._outbox, []
         return messages
@@ -120,7 +125,10 @@ class Session:
                 self._on_joined(message)
                 call.answered = True
             case m.MeshReply():
-                call.mesh, call.answered = message.mesh, True
+                call.mesh, call.answered = message.mesh, not call.wanted
+                if call.wanted and not call.withdrawn:  # An older coordinator skips the groups.
+                    call.mesh_request = None
+                    self._send_request(call)
             case m.Failure():
                 call.error, call.answered = message.error, True
             case m.Waiting():
@@ -134,21 +142,18 @@ class Session:
         self._hello()
         return call
 
-    def ask_mesh(self, name: str, definition: Mesh | None, site: str) -> Call:
-        call = self._start()
+    def ask_mesh(
+        self, name: str, definition: Mesh | None, site: str, identities: Sequence[Identity] = ()
+    ) -> Call:
+        """With `identities`, the answer is their grants instead of the mesh."""
+        call = self._start(identities, name, site)
         self._turns[name] += 1
         call.mesh_request = m.MeshRequest(call.id, name, definition, site, self._turns[name])
         self._send_request(call)
         return call
 
-    def acquire(self, identities: list[Identity], mesh_name: str, site: str) -> Call:
-        if (
-            len(self.slots) + sum(i.key not in self.slots for i in identities)
-            > MAX_GROUPS_PER_WORKER
-        ):
-            raise InvalidMeshError(f"a worker may use {MAX_GROUPS_PER_WORKER} distinct groups")
-        call = self._start()
-        call.wanted, call.mesh_name, call.site = deque(identities), mesh_name, site
+    def acquire(self, identities: Sequence[Identity], mesh_name: str, site: str) -> Call:
+        call = self._start(identities, mesh_name, site)
         self._send_request(call)
         return call
 
@@ -219,10 +224,12 @@ class Session:
         call = self.call
         return call if call and not call.answered and not call.withdrawn else None
 
-    def _start(self) -> Call:
+    def _start(self, wanted: Sequence[Identity] = (), mesh_name: str = "", site: str = "") -> Call:
         assert self.call is None, "a process makes one request at a time"
+        if len(self.slots) + sum(i.key not in self.slots for i in wanted) > MAX_GROUPS_PER_WORKER:
+            raise InvalidMeshError(f"a worker may use {MAX_GROUPS_PER_WORKER} distinct groups")
         self._calls += 1
-        self.call = Call(self._calls)
+        self.call = Call(self._calls, wanted=deque(wanted), mesh_name=mesh_name, site=site)
         return self.call
 
     def _send(self, message: m.FromWorker) -> None:
@@ -255,13 +262,12 @@ class Session:
     def _send_request(self, call: Call) -> None:
         if self._dismissed:
             call.error, call.answered = self._dismissed, True
-        elif call.mesh_request:
-            self._send(call.mesh_request)
+            return
+        self.flush_report()
+        wants = tuple((i, s.consumed if (s := self.slots.get(i.key)) else 0) for i in call.wanted)
+        if call.mesh_request:
+            self._send(replace(call.mesh_request, wants=wants))
         else:
-            self.flush_report()
-            wants = tuple(
-                (i, s.consumed if (s := self.slots.get(i.key)) else 0) for i in call.wanted
-            )
             turn = self._turns[call.mesh_name]
             self._send(m.Acquire(call.id, wants, call.mesh_name, call.site, turn))
 

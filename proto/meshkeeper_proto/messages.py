@@ -71,6 +71,10 @@ class Hello:
     report: Report | None = None
 
 
+Wants = tuple[tuple[Identity, int], ...]
+"""Each group, with the number of its instances that the worker has used up."""
+
+
 @dataclass(frozen=True, slots=True)
 class MeshRequest:
     request: int
@@ -78,13 +82,13 @@ class MeshRequest:
     definition: Mesh | None = None
     site: str = ""
     turn: int = 0
+    wants: Wants = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Acquire:
     request: int
-    wants: tuple[tuple[Identity, int], ...]
-    """Each group, with the number of its instances that the worker has used up."""
+    wants: Wants
     mesh: str = ""
     site: str = ""
     turn: int = 0

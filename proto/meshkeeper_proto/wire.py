@@ -30,21 +30,26 @@ def write_from_worker(worker: int, message: m.FromWorker, out: pb.WorkerMessage)
     match message:
         case m.Hello():
             _write_hello(message, out.hello)
-        case m.MeshRequest(request, name, definition, site, turn):
+        case m.MeshRequest(request, name, definition, site, turn, wants):
             mesh = codec.write_mesh(definition) if definition else None
             out.mesh.CopyFrom(
                 pb.MeshRequest(request=request, name=name, definition=mesh, site=site, turn=turn)
             )
+            _write_wants(wants, out.mesh)
         case m.Acquire(request, wants, mesh_name, site, turn):
             out.acquire.CopyFrom(pb.Acquire(request=request, mesh=mesh_name, site=site, turn=turn))
-            for identity, consumed in wants:
-                out.acquire.wants.add(identity=codec.write_identity(identity), consumed=consumed)
+            _write_wants(wants, out.acquire)
         case m.Report():
             _write_report(message, out.report)
         case m.Inquire(request, withdraw):
             out.inquire.CopyFrom(pb.Inquire(request=request, withdraw=withdraw))
         case m.Goodbye(died):
             out.goodbye.CopyFrom(pb.Goodbye(died=died))
+
+
+def _write_wants(wants: m.Wants, out: pb.MeshRequest | pb.Acquire) -> None:
+    for identity, consumed in wants:
+        out.wants.add(identity=codec.write_identity(identity), consumed=consumed)
 
 
 def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
@@ -127,19 +132,22 @@ class WorkerReader:
         )
 
     def _mesh_request(self, request: pb.MeshRequest) -> m.MeshRequest:
-        name = check_mesh_name(request.name)
+        name = _shared(check_mesh_name(request.name))
         mesh = self._mesh(request.definition) if request.HasField("definition") else None
         if mesh and mesh.name != name:
             raise InvalidMeshError(f"a request for mesh {name} defines {mesh.name}")
-        return m.MeshRequest(request.request, name, mesh, printable(request.site), request.turn)
+        site, wants = _shared(printable(request.site)), self._wants(request.wants)
+        return m.MeshRequest(request.request, name, mesh, site, request.turn, wants)
 
     def _acquire(self, acquire: pb.Acquire) -> m.Acquire:
-        _check_count(acquire.wants, MAX_GROUPS_PER_REQUEST, "a request")
-        listed = list(acquire.wants)
-        identities = self._identify([want.identity for want in listed])
-        wants = tuple(zip(identities, [_consumed(want.consumed) for want in listed], strict=True))
         mesh, site = _shared(printable(acquire.mesh)), _shared(printable(acquire.site))
-        return m.Acquire(acquire.request, wants, mesh, site, acquire.turn)
+        return m.Acquire(acquire.request, self._wants(acquire.wants), mesh, site, acquire.turn)
+
+    def _wants(self, wants: Sequence[pb.Want]) -> m.Wants:
+        _check_count(wants, MAX_GROUPS_PER_REQUEST, "a request")
+        listed = list(wants)
+        identities = self._identify([want.identity for want in listed])
+        return tuple(zip(identities, [_consumed(want.consumed) for want in listed], strict=True))
 
     def _report(self, report: pb.Report) -> m.Report:
         _check_count(report.groups, MAX_GROUPS_PER_WORKER, "a worker")

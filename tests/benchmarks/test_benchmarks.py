@@ -45,7 +45,7 @@ def test_group_memory_with_the_cpu_in_place_of_a_gpu(cores, tmp_path):
 
 
 def test_grants_may_come_in_pieces_but_must_be_right():
-    right = record(256, 1).join[0][2].hears
+    right = record(256, 1).join[0][1].hears
     (whole,) = pb.CoordinatorBatch.FromString(right).messages
 
     def pieces(grants):

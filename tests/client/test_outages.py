@@ -7,6 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from meshkeeper import CoordinatorUnavailableError, MeshClient, MeshkeeperError
+from meshkeeper_proto.mesh import Dim, Mesh
 from tests.client.kit import GRID, check_grid, join, members, noise, refusal, waiting
 from tests.client.relay import Relay
 from tests.support.waiting import wait_until
@@ -64,11 +65,26 @@ def through(relay):
     return lambda rank: {"MESHKEEPER_ADDRESS": relay.address} if rank == 1 else {}
 
 
-@pytest.mark.parametrize("lost", ["joined", "mesh", "grants"])
-def test_the_coordinator_dies_having_told_only_some_members(server, ranks, lost):
-    def work(me):
-        return members(join().get_mesh("job", (3,), lane="x").get_group())
+@pytest.mark.parametrize(("older", "sent"), [(False, ["mesh"]), (True, ["mesh", "acquire"])])
+def test_a_defined_mesh_takes_one_request_or_two_of_an_older_coordinator(
+    server, ranks, older, sent
+):
+    with Relay(server.address, older=older) as relay:
+        ranks.run(lambda me: check_grid(join().get_mesh("job", **GRID)), env=through(relay))
+    assert [kind for kind in relay.requests if kind in ("mesh", "acquire")] == sent
+    assert [stored.mesh.name for stored in server.get("meshes")] == ["job"]
 
+
+@pytest.mark.parametrize(
+    ("lost", "by_name"), [("joined", False), ("mesh", True), ("grants", True), ("grants", False)]
+)
+def test_the_coordinator_dies_having_told_only_some_members(server, ranks, lost, by_name):
+    def work(me):
+        definition = {} if by_name else {"mesh_shape": (3,), "lane": "x"}
+        return members(join().get_mesh("job", **definition).get_group())
+
+    if by_name:
+        server.apply(Mesh("job", (Dim("dp", 3, lane="x"),)))
     with Relay(server.address, holding=lost) as relay:
         launch = ranks.start(work, 3, env=through(relay))
         wait_until(lambda: relay.held)

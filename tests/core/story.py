@@ -105,10 +105,11 @@ class Actor:
     def leave(self):
         self.send(m.Goodbye())
 
-    def ask(self, name="job-42", definition=None):
-        self.request += 1
-        self.turn += 1
-        self.send(m.MeshRequest(self.request, name, definition, self._site(), self.turn))
+    def ask(self, name="job-42", definition=None, groups=(), again=False):
+        self.request += not again
+        self.turn += not again
+        wants = tuple((identity, 0) for identity in groups)
+        self.send(m.MeshRequest(self.request, name, definition, self._site(), self.turn, wants))
 
     def acquire(self, *identities, consumed=0, mesh=""):
         self.request += 1

@@ -1,6 +1,11 @@
 import pytest
 
-from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError, MeshNotFoundError
+from meshkeeper_proto.errors import (
+    GroupMismatchError,
+    InvalidMeshError,
+    MeshConflictError,
+    MeshNotFoundError,
+)
 from tests.core.story import group, mesh
 
 
@@ -69,6 +74,37 @@ def test_one_rank_with_another_shape_fails_the_early_and_the_late(story):
     late.ask(definition=mesh(dp=3, tp=1))
     (text,) = {worker.error(MeshConflictError) for worker in (early, odd, late)}
     assert "rank 0 (node-0, pid 100) at train.py:2 asked first: (dp=3, tp=1)" in text
+
+
+def test_a_request_that_lists_the_groups_is_answered_with_their_grants_alone(story):
+    pair = group(0, 1)
+    w0, w1 = story.join(2)
+    w0.ask(definition=mesh(dp=2), groups=[pair])
+    assert w0.heard() == []
+    w1.ask(definition=mesh(dp=-1), groups=[pair])
+    assert w0.grants() == w1.grants() == [(pair.key, 0)]
+    assert {"job-42/mesh//", "job-42/pin//", f"job-42/tags/{pair.key}/"} <= story.disk.keys()
+
+
+def test_the_groups_of_a_refused_definition_are_neither_stored_nor_granted(story):
+    story.apply(mesh(dp=1))
+    (worker,) = story.join(1)
+    stored = dict(story.disk)
+    worker.ask(definition=mesh(tp=1), groups=[group(0, lane="a")])
+    worker.error(MeshConflictError)
+    assert story.disk == stored
+    assert story.job().history.error_counts == {"MeshConflictError": 1}
+
+
+def test_a_definition_whose_groups_failed_gets_its_error_again_after_a_reconnect(story):
+    a, b = group(0, 1, lane="a"), group(0, 1, lane="b")
+    w0, w1 = story.join(2)
+    w0.ask(definition=mesh(dp=2), groups=[a])
+    w1.acquire(b)
+    lost = w0.error(GroupMismatchError)
+    w0.reconnect()
+    w0.ask(definition=mesh(dp=2), groups=[a], again=True)
+    assert w0.error(GroupMismatchError) == lost
 
 
 @pytest.mark.parametrize(

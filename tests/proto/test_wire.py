@@ -25,8 +25,10 @@ def test_messages_read_the_same_while_the_caches_overflow(monkeypatch):
     for turn in range(20):
         listed = [groups[(turn + step) % 8] for step in (0, 1, 3, 0, 6)]
         states = (m.GroupState(group, turn, m.Phase.LIVE) for group in listed)
+        wants = tuple((group, turn) for group in listed)
         for message in (
-            m.Acquire(turn, tuple((group, turn) for group in listed), "job", "train.py:1"),
+            m.Acquire(turn, wants, "job", "train.py:1"),
+            m.MeshRequest(turn, "job", wants=wants),
             m.Report(tuple(states)),
             m.MeshRequest(turn, "job", Mesh("job", (Dim("dp", 1 + turn % 5),))),
         ):

@@ -33,8 +33,8 @@ def group(ranks, lane=""):
     return Identity(Ranks.of(ranks), "gloo", lane=lane)
 
 
-def layout(size, inner):
-    return Mesh(JOB, (Dim("dp", -1), Dim("tp", inner if size % inner == 0 else 1)))
+def layout(size, inner, name=JOB):
+    return Mesh(name, (Dim("dp", -1), Dim("tp", inner if size % inner == 0 else 1)))
 
 
 def make_plan(random):

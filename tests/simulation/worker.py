@@ -178,31 +178,37 @@ class Worker:
         self.groups[self.default] = backend
         self.world.saw_generation(self)
 
-    def _get(self, index, identities, mesh=""):
+    def _get(self, index, identities, mesh="", definition=None):
         mine = [i for i in identities if self.rank in i.ranks.sequence()]
         held, began = all(self.session.holds(i.key) for i in mine), self.clock.now
+        start, site = (self.session, self._patience), f"line {index}"
         yield from self._retry(
             lambda: self._run(
-                flows.acquire(self.session, self._patience, mine, mesh, f"line {index}")
+                flows.define_and_acquire(*start, mesh, definition, mine, site)
+                if definition
+                else flows.acquire(*start, mine, mesh, site)
             )
         )
-        check(not held or self.clock.now == began, "a held group was waited for")
+        check(definition or not held or self.clock.now == began, "a held group was waited for")
         self._holds.update(mine)
         for identity in mine:
             self.world.agree("the instance", self, (index, identity), self.groups[identity].name)
 
-    def _mesh_groups(self, version):
-        fitted = version.mesh.fit(self.plan.size)
+    def _mesh_groups(self, mesh):
+        fitted = mesh.fit(self.plan.size)
         return [group(tuple(ranks.sequence())) for _, ranks in fitted.groups_of(self.rank)]
 
     def _mesh(self, index):
+        if own := self.world.definition:
+            self._mesh_held = self._mesh_groups(own)
+            yield from self._get(index, self._mesh_held, own.name, own)
+            check(own.name in self.world.leader.stored()[JOB].meshes, "a definition was lost")
+            return
         version = yield from self._retry(
-            lambda: self._run(
-                flows.define(self.session, self._patience, JOB, None, f"line {index}")
-            )
+            lambda: self._run(flows.look_up(self.session, self._patience, JOB, f"line {index}"))
         )
         self.world.saw_mesh(self, version)
-        self._mesh_held = self._mesh_groups(version)
+        self._mesh_held = self._mesh_groups(version.mesh)
         yield from self._get(index, self._mesh_held, JOB)
 
     def _release_mesh(self, index):

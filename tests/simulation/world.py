@@ -31,6 +31,8 @@ class World:
     def __init__(self, seed):
         self.random = Random(seed)
         self.plan = make_plan(self.random)
+        self.definition = layout(self.plan.size, 2, f"{JOB}/own") if seed % 3 == 2 else None
+        """What the workers' code defines, unless they ask for the operator's mesh."""
         self.clock = Clock()
         self.trace = None
         self.leader = Leader(self)

@@ -398,6 +398,7 @@ class MeshRequest(google.protobuf.message.Message):
     DEFINITION_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    WANTS_FIELD_NUMBER: builtins.int
     request: builtins.int
     name: builtins.str
     site: builtins.str
@@ -406,6 +407,12 @@ class MeshRequest(google.protobuf.message.Message):
     """How often the worker has asked for this name in its generation, this time included."""
     @property
     def definition(self) -> global___Mesh: ...
+    @property
+    def wants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Want]:
+        """The mesh's groups, from a worker that knows what the mesh must be. The request then goes on as
+        an Acquire, with no MeshReply. A coordinator that replies all the same is sent that Acquire.
+        """
+
     def __init__(
         self,
         *,
@@ -414,9 +421,10 @@ class MeshRequest(google.protobuf.message.Message):
         definition: global___Mesh | None = ...,
         site: builtins.str = ...,
         turn: builtins.int = ...,
+        wants: collections.abc.Iterable[global___Want] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["definition", b"definition"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["definition", b"definition", "name", b"name", "request", b"request", "site", b"site", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "name", b"name", "request", b"request", "site", b"site", "turn", b"turn", "wants", b"wants"]) -> None: ...
 
 global___MeshRequest = MeshRequest
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError
 from meshkeeper_proto.mesh import Mesh, MeshVersion
-from meshkeeper_proto.messages import MeshReply, MeshRequest
+from meshkeeper_proto.messages import Acquire, MeshReply, MeshRequest
 
 from . import explain, grants
 from .durable import Activity, Pin, PutMesh
@@ -23,8 +23,9 @@ def apply(job: Job, mesh: Mesh) -> tuple[MeshVersion, bool]:
 
 
 def on_request(job: Job, generation: Generation, worker: Worker, request: MeshRequest) -> None:
-    """Answer with the generation's version of a mesh that exists, or that the request defines."""
-    worker.failed = None
+    """Pin a mesh that exists, or that the request defines. Answer with it, or with its groups."""
+    if worker.failed and worker.failed.request != request.request:
+        worker.failed = None
     if conflict := generation.conflict(request.name, request.turn, job.now):
         raise conflict
     world_size = len(generation.seats)
@@ -41,7 +42,11 @@ def on_request(job: Job, generation: Generation, worker: Worker, request: MeshRe
         stored.mesh.fit(world_size)
         job.write(Pin(stored))
         generation.pinned_by[request.name] = f"{worker} at {request.site}"
-    job.send(worker, MeshReply(request.request, stored))
+    if request.wants:
+        acquire = Acquire(request.request, request.wants, request.name, request.site, request.turn)
+        grants.on_acquire(job, generation, worker, acquire)
+    else:
+        job.send(worker, MeshReply(request.request, stored))
 
 
 def _same(stored: Mesh, asked: Mesh, world_size: int) -> bool:
