@@ -10,6 +10,7 @@ from typing import Any
 
 from .errors import InvalidMeshError
 from .limits import MAX_WORLD_SIZE
+from .sharing import sharer
 from .text import quoted
 
 Axis = tuple[int, int]
@@ -18,6 +19,8 @@ Block = tuple[int, tuple[Axis, ...]]
 """A first rank and its axes, outermost first."""
 
 _MAX_AXES = MAX_WORLD_SIZE.bit_length()
+
+_shared = sharer()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +60,7 @@ class Ranks:
         if len(blocks) == 1 and len(axes) == 1 and size > 1 and axes[0][1]:
             last = start + (size - 1) * axes[0][1]
             _check_bounds(min(start, last), max(start, last))
-            return Ranks(((start, axes),), size, max(start, last))
+            return Ranks(((start, _shared(axes)),), size, max(start, last))
         return Ranks.of(_expand(blocks))
 
     def sequence(self) -> Sequence[int]:

@@ -16,6 +16,7 @@ from .limits import (
     MAX_WORLD_SIZE,
 )
 from .mesh import Mesh
+from .sharing import sharer
 from .text import check_job_name, check_label, check_mesh_name, printable
 from .v1 import meshkeeper_pb2 as pb
 
@@ -23,6 +24,8 @@ Value = TypeVar("Value")
 
 _MAX_CONSUMED = 2**31
 _CACHE_BYTES = 16 << 20
+
+_shared = sharer()
 
 
 def write_from_worker(worker: int, message: m.FromWorker, out: pb.WorkerMessage) -> None:
@@ -117,7 +120,7 @@ class WorkerReader:
         claim = m.Claim(
             _shared(check_job_name(hello.job)),
             hello.rank,
-            hello.world_size,
+            _shared(hello.world_size),
             _shared(printable(hello.host)),
             hello.pid,
             _shared(check_label("the run id", hello.run_id)),
@@ -208,12 +211,6 @@ def _read_state(state: pb.GroupState, identity: Identity) -> m.GroupState:
         traffic = m.Traffic(state.traffic.collectives, state.traffic.balance)
     reason = printable(state.reason) if phase is m.Phase.FAILED else ""
     return m.GroupState(identity, _consumed(state.consumed), phase, reason, traffic)
-
-
-@functools.lru_cache
-def _shared(text: str) -> str:
-    """One object for text that is kept for each rank. `sys.intern` may never free its own."""
-    return text
 
 
 def _check_count(groups: Sequence[object], limit: int, owner: str) -> None:

@@ -68,8 +68,9 @@ class Metrics:
     def stand_by(self) -> None:
         self._leading = None
 
-    def observe_request(self, kind: str, seconds: float) -> None:
-        self._requests[kind].observe(seconds)
+    def observe_requests(self, kind: str, latencies: Iterable[float]) -> None:
+        for seconds in latencies:
+            self._requests[kind].observe(seconds)
 
     def collect(self) -> Iterable[Metric]:
         """Runs on a scrape's thread, while the core belongs to the event loop."""

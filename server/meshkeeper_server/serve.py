@@ -41,6 +41,8 @@ SERVER_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
+    # Its tables take 0.7 KiB for each connection, and nothing reads them.
+    ("grpc.enable_channelz", 0),
     # Otherwise a second server would silently share the port.
     ("grpc.so_reuseport", 0),
     # A whole job connects at once, and gRPC drops a burst of more than 1,000 streams by default.

@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import TypeVar
 
 import grpc
@@ -40,20 +39,22 @@ class Service:
 
     async def Work(self, _: AsyncIterator[pb.WorkerBatch], context: Context) -> None:
         async with self._call(context) as (term, caller):
-            stream = Stream(caller.scope, context.write)
-            # Not a refusal: the client reconnects, by when it may have a new token to show.
-            outdated = errors.CoordinatorUnavailableError("the token was revoked or changed")
-            with self._tokens.watch(caller, partial(stream.end, outdated)):
-                # A sidecar waits for these before it writes.
-                await context.send_initial_metadata(())
-                term.open(stream)
-                reader = asyncio.create_task(_read(term, stream, context))
-                try:
-                    if error := await stream.ended:
-                        raise error
-                finally:
-                    reader.cancel()
-                    term.close(stream)
+            # A sidecar waits for these before it writes.
+            await context.send_initial_metadata(())
+            caller = self._caller(context)  # The token may have changed meanwhile.
+        # Outside `_call`, whose frames would take 1 KiB for as long as the stream is open.
+        stream = Stream(caller.scope, context.write)
+        self._tokens.watch(stream, caller)
+        term.open(stream)
+        reader = asyncio.create_task(_read(term, stream, context))
+        try:
+            error = await stream.ended
+        finally:
+            reader.cancel()
+            self._tokens.unwatch(stream)
+            term.close(stream)
+        if error:
+            await abort(context, error, self._store.leader())
 
     async def Apply(self, request: pb.ApplyRequest, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
@@ -168,7 +169,7 @@ class Service:
 
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[tuple[Term, Caller]]:
-        """Every call runs in this."""
+        """Every call starts in this."""
         try:
             caller = self._caller(context)
             if self.term is None:

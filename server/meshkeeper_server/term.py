@@ -18,7 +18,7 @@ from .core.durable import JobRecord, Write
 from .core.state import Effects, Timing
 from .metrics import Metrics
 from .store.base import LeadershipLostError, Store, StoreError
-from .stream import Stream
+from .stream import Pacer, Stream
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class Term:
         self._metrics = metrics
         self._reader = wire.WorkerReader()
         self._streams: set[Stream] = set()
+        self._pacer = Pacer()
         self._writing = _Commit()
         self._queued = _Commit()
         self._has_queued = asyncio.Event()
@@ -53,7 +54,7 @@ class Term:
 
     async def run(self) -> None:
         """Serve until cancelled or deposed. Raises `StoreError` if the store can't be read."""
-        loops = (self._tick(), self._write(), self._store.deposed())
+        loops = (self._tick(), self._write(), self._pacer.run(), self._store.deposed())
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -84,7 +85,8 @@ class Term:
                     self.core.on_message(stream, envelope.worker, message, now)
             except MeshkeeperError as error:
                 request = envelope.acquire.request or envelope.mesh.request or DISMISSED
-                stream.send(envelope.worker, Failure(request, error))
+                stream.send((stream, envelope.worker, Failure(request, error)))
+                stream.flush()
             if count % _MESSAGES_PER_TURN == 0:
                 await asyncio.sleep(0)
                 now = self.now()
@@ -127,8 +129,8 @@ class Term:
         if self._over:
             return
         for job, effects in self.core.take_effects().items():
-            for request, seconds in effects.latencies:
-                self._metrics.observe_request(request, seconds)
+            for request, seconds in effects.latencies.items():
+                self._metrics.observe_requests(request, seconds)
             if effects.writes or job in self._queued.effects:
                 self._queued.add(job, effects)
                 self._has_queued.set()
@@ -139,9 +141,13 @@ class Term:
 
     def _deliver(self, effects: Effects) -> None:
         if self._store.leading():
-            for link, worker, message in effects.sends:
+            streams: dict[Stream, None] = {}
+            for send in effects.sends:
+                link = send[0]
                 assert isinstance(link, Stream)
-                link.send(worker, message)
+                link.send(send)
+                streams[link] = None
+            self._pacer.flush(streams)
         else:
             for link, _, _ in effects.sends:
                 assert isinstance(link, Stream)
@@ -154,24 +160,26 @@ class Term:
             self._flush()
 
     async def _write(self) -> None:
-        while True:
-            await self._has_queued.wait()
+        while await self._has_queued.wait():
             self._has_queued.clear()
-            self._writing, self._queued = self._queued, _Commit()
-            batch = records.encode({job: e.writes for job, e in self._writing.effects.items()})
-            try:
-                with self._metrics.store_seconds.time():
-                    await self._store.commit(batch)
-            except StoreError as error:
-                self._metrics.store_errors.inc()
-                if isinstance(error, LeadershipLostError):
-                    raise
-                await self._roll_back(error)
-            else:
-                written, self._writing = self._writing, _Commit()
-                written.outcome.set_result(None)
-                for effects in written.effects.values():
-                    self._deliver(effects)
+            await self._commit_queued()
+
+    async def _commit_queued(self) -> None:
+        self._writing, self._queued = self._queued, _Commit()
+        batch = records.encode({job: e.writes for job, e in self._writing.effects.items()})
+        try:
+            with self._metrics.store_seconds.time():
+                await self._store.commit(batch)
+        except StoreError as error:
+            self._metrics.store_errors.inc()
+            if isinstance(error, LeadershipLostError):
+                raise
+            await self._roll_back(error)
+        else:
+            written, self._writing = self._writing, _Commit()
+            written.outcome.set_result(None)
+            for effects in written.effects.values():
+                self._deliver(effects)
 
     async def _roll_back(self, cause: StoreError) -> None:
         """Forget what couldn't be stored, and all that followed from it, as a restart would."""

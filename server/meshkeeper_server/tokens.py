@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from meshkeeper_proto.credentials import check_token
-from meshkeeper_proto.errors import AccessDeniedError, InvalidConfigError, InvalidMeshError
+from meshkeeper_proto.errors import (
+    AccessDeniedError,
+    CoordinatorUnavailableError,
+    InvalidConfigError,
+    InvalidMeshError,
+)
 from meshkeeper_proto.pem import read_secret
 from meshkeeper_proto.text import check_job_name, job_of, printable
 
 from .rotation import Rotating
+from .stream import Stream
 
 _OPERATOR = "operator"
 _JOBS = "jobs="
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Caller:
     digest: bytes = field(default=b"", repr=False)
     scope: frozenset[str] | None = None
@@ -49,7 +54,7 @@ class Tokens:
         if self._file and not self._file.value:
             raise InvalidConfigError(f"--token-file {printable(str(path))} holds no token")
         self.required = self._file is not None
-        self._watchers: dict[Callable[[], None], Caller] = {}
+        self._watched: dict[Stream, Caller] = {}
 
     def caller(self, metadata: Iterable[Any] | None) -> Caller:
         if self._file is None:
@@ -67,25 +72,24 @@ class Tokens:
             raise AccessDeniedError("the coordinator doesn't know this token: wrong, or revoked")
         return matches[0]
 
-    @contextmanager
-    def watch(self, caller: Caller, changed: Callable[[], None]) -> Iterator[None]:
-        """Meanwhile, call `changed` if the caller's token is revoked or gets other rights."""
-        self._watchers[changed] = caller
-        try:
-            yield
-        finally:
-            del self._watchers[changed]
+    def watch(self, stream: Stream, caller: Caller) -> None:
+        """End the stream if the caller's token is revoked or gets other rights."""
+        self._watched[stream] = caller
+
+    def unwatch(self, stream: Stream) -> None:
+        del self._watched[stream]
 
     async def follow(self) -> None:
         if self._file:
-            await self._file.follow(self._tell_watchers)
+            await self._file.follow(self._end_outdated)
 
-    def _tell_watchers(self) -> None:
+    def _end_outdated(self) -> None:
         assert self._file
         valid = set(self._file.value)
-        for changed, caller in list(self._watchers.items()):
+        for stream, caller in self._watched.items():
             if caller not in valid:
-                changed()
+                # Not a refusal: the client reconnects, by when it may have a new token to show.
+                stream.end(CoordinatorUnavailableError("the token was revoked or changed"))
 
 
 def _read(path: Path) -> list[Caller]:

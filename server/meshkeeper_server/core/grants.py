@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 
 from meshkeeper_proto.errors import (
@@ -14,7 +13,8 @@ from meshkeeper_proto.errors import (
 )
 from meshkeeper_proto.identity import Identity
 from meshkeeper_proto.limits import MAX_GROUPS_PER_WORKER
-from meshkeeper_proto.messages import Acquire, Failure, Grant, Grants, GroupState, Phase, Spoiled
+from meshkeeper_proto.messages import Acquire, Failure, Grant, GroupState, Phase, Spoiled
+from meshkeeper_proto.sharing import sharer
 
 from . import explain
 from .durable import Tag
@@ -22,6 +22,8 @@ from .state import Failed, Fault, Generation, Group, Job, Request, Worker
 
 FAULT_SECONDS = 60.0
 """How long an error waits for members that come late."""
+
+_shared_counts, _shared_state = sharer(), sharer()
 
 
 def group_for(job: Job, generation: Generation, worker: Worker, identity: Identity) -> Group:
@@ -52,15 +54,16 @@ def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquir
         job.send(worker, Failure(acquire.request, worker.failed.error))
         return
     cancel(worker)
-    wants = [(group_for(job, generation, worker, i), n) for i, n in acquire.wants]
-    if not wants or len({group for group, _ in wants}) < len(wants):
+    wants = [group_for(job, generation, worker, identity) for identity, _ in acquire.wants]
+    counts = _shared_counts(tuple([consumed for _, consumed in acquire.wants]))
+    if not wants or len(set(wants)) < len(wants):
         raise InvalidMeshError("a request must list one or more groups, once each")
     worker.failed = None
-    for group, consumed in wants:
+    for group, consumed in zip(wants, counts, strict=True):
         if consumed > group.granted:
             _learn(job, generation, group, consumed, None)
     worker.request = Request(
-        acquire.request, wants, acquire.mesh, acquire.turn, acquire.site, job.now
+        acquire.request, wants, counts, acquire.mesh, acquire.turn, acquire.site, job.now
     )
     if conflict := generation.conflict(acquire.mesh, acquire.turn, job.now):
         fail(job, worker, conflict)
@@ -96,16 +99,18 @@ def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState
 def set_phase(
     generation: Generation, worker: Worker, group: Group, state: tuple[int, Phase] | None
 ) -> None:
-    if before := worker.groups.pop(group, None):
+    if before := worker.groups.get(group):
         group.building -= before[1] is Phase.BUILDING
         group.live -= before[1] is Phase.LIVE
     if state:
-        worker.groups[group] = _shared(state)
+        worker.groups[group] = _shared_state(state)
         if state[1] is Phase.LIVE:
             group.live += 1
         elif state[1] is Phase.BUILDING:
             group.building += 1
             generation.open[group] = None
+    elif before:
+        del worker.groups[group]
 
 
 def spoil(job: Job, generation: Generation, group: Group, error: MeshkeeperError) -> None:
@@ -141,7 +146,7 @@ def fail(job: Job, worker: Worker, error: MeshkeeperError) -> None:
     request = worker.request
     assert request
     cancel(worker)
-    worker.failed = Failed(request.id, error, tuple(group for group, _ in request.wants), job.now)
+    worker.failed = Failed(request.id, error, tuple(request.wants), job.now)
     job.refuse(worker, request.id, error)
 
 
@@ -151,7 +156,7 @@ def fail_together(job: Job, workers: Iterable[Worker], fault: Fault) -> None:
     while stack:
         worker = stack.pop()
         if worker.request:
-            for group, _ in worker.request.wants:
+            for group in worker.request.wants:
                 if group.fault is not fault:
                     group.fault = fault
                     stack += group.waiting.values()
@@ -161,26 +166,26 @@ def fail_together(job: Job, workers: Iterable[Worker], fault: Fault) -> None:
 
 def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
     """Grant to each worker whatever heads its list and can be granted, and so on."""
-    granted: dict[Worker, tuple[int, list[Grant]]] = {}
     faulted: list[tuple[Worker, Fault]] = []
 
     def grant(worker: Worker, group: Group, what: Grant) -> None:
         request = worker.request
         assert request
-        granted.setdefault(worker, (request.id, []))[1].append(what)
+        job.send_grant(worker, request, what)
         set_phase(generation, worker, group, (group.granted, Phase.BUILDING))
         del request.wants[0]
         if request.wants:
             queue.append(worker)
         else:
             worker.request = None
-            job.effects.latencies.append(("acquire", job.now - request.since))
+            job.effects.latencies["acquire"].append(job.now - request.since)
 
     while queue:
         worker = queue.pop()
-        assert worker.request
-        group, consumed = worker.request.wants[0]
-        if _already_granted(group, consumed):
+        request = worker.request
+        assert request
+        group = request.wants[0]
+        if _already_granted(group, request.consumed[-len(request.wants)]):
             grant(worker, group, Grant(group.identity.key, group.tag, group.granted - 1))
             continue
         fault = group.fault
@@ -197,8 +202,6 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
             for member in members.values():
                 grant(member, group, instance)
 
-    for worker, (request_id, grants) in granted.items():
-        job.send(worker, Grants(request_id, tuple(grants)))
     for worker, fault in faulted:
         fail_together(job, [worker], fault)
     job.unreviewed = True
@@ -222,12 +225,6 @@ def _learn(
     elif group.waiting:
         waiters, group.waiting = group.waiting, {}
         _advance(job, generation, list(reversed(waiters.values())))
-
-
-@functools.lru_cache
-def _shared(state: tuple[int, Phase]) -> tuple[int, Phase]:
-    """One object for equal states, of which a huge job would otherwise keep a million."""
-    return state
 
 
 def _tell_spoiled(job: Job, generation: Generation, worker: Worker, group: Group) -> None:

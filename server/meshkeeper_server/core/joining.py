@@ -119,11 +119,12 @@ def _form(job: Job, workers: list[Worker]) -> None:
     for worker in workers:
         assert worker.join
         announce(job, worker, roster, worker.join.request)
-        job.effects.latencies.append(("join", job.now - worker.since))
+        job.effects.latencies["join"].append(job.now - worker.since)
         leave(job, worker)
         job.newcomers.pop(worker.id, None)
         worker.generation, worker.groups, worker.failed = generation, {}, None
         worker.standing = worker.parked = worker.recovering = False
+    job.newcomers = dict(job.newcomers)  # An emptied table keeps its size.
     if old:
         if roster.recovered:
             held = {key for key, group in old.groups.items() if group.live or group.orphaned}

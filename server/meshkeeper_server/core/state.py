@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.identity import Identity
-from meshkeeper_proto.messages import Claim, Failure, Join, Phase, ToWorker, Traffic
+from meshkeeper_proto.messages import Claim, Failure, Grant, Grants, Join, Phase, ToWorker, Traffic
 
 from .durable import JobRecord, Roster, Write
 
@@ -35,13 +35,18 @@ class Link:
     workers: dict[int, Worker] = field(default_factory=dict)
 
 
+Send = tuple[Link, int, ToWorker]
+"""A message, with the link and the id of the worker that it is for."""
+
+
 @dataclass(slots=True)
 class Effects:
     """One job's. Its messages go out only once its writes, and all earlier ones, are stored."""
 
     writes: list[Write] = field(default_factory=list)
-    sends: list[tuple[Link, int, ToWorker]] = field(default_factory=list)
-    latencies: list[tuple[str, float]] = field(default_factory=list)
+    sends: list[Send] = field(default_factory=list)
+    latencies: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By the kind of request."""
 
 
 class Presence(enum.Enum):
@@ -84,15 +89,20 @@ class Group:
 @dataclass(eq=False, slots=True)
 class Request:
     id: int
-    wants: list[tuple[Group, int]]
+    wants: list[Group]
+    """Not granted yet."""
+    consumed: tuple[int, ...]
+    """For each group that it first listed, how many instances the worker had used up."""
     mesh: str
     turn: int
     site: str
     since: float
+    answer: int = 0
+    """Where in its job's `sends` its last grants were put."""
 
     @property
     def head(self) -> Group:
-        return self.wants[0][0]
+        return self.wants[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +242,18 @@ class Job:
     def send(self, worker: Worker, message: ToWorker) -> None:
         if worker.link is not None:
             self.effects.sends.append((worker.link, worker.id, message))
+
+    def send_grant(self, worker: Worker, request: Request, grant: Grant) -> None:
+        """In one message with the request's earlier grants, if those haven't left yet."""
+        sends = self.effects.sends
+        if request.answer < len(sends):
+            link, id_, last = sends[request.answer]
+            is_mine = link is worker.link and id_ == worker.id
+            if is_mine and isinstance(last, Grants) and last.request == request.id:
+                sends[request.answer] = link, id_, Grants(request.id, (*last.grants, grant))
+                return
+        request.answer = len(sends)
+        self.send(worker, Grants(request.id, (grant,)))
 
     def refuse(self, worker: Worker, request: int, error: MeshkeeperError) -> None:
         self.send(worker, Failure(request, error))
