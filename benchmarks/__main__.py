@@ -30,7 +30,7 @@ def _meshes(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     from . import meshes
 
     for size in args.real_ranks:
-        yield from meshes.measure(folder / str(size), size, args.repeats or 30)
+        yield from meshes.measure(folder / str(size), size, args.repeats or 60)
 
 
 def _one_rank(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -108,7 +108,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--repeats",
         type=_multiple_of(1),
         metavar="N",
-        help="default: 30 for meshes, else 1 to 3",
+        help="default: 60 for meshes, else 1 to 3",
     )
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)

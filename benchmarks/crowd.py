@@ -54,6 +54,7 @@ async def _play(
     dialer = Dialer((pipe.recv(),), Credentials())
     connecting = asyncio.Semaphore(_CONNECTING)
     streams: list[Any] = []
+    joining, joined = set(range(len(nodes))), asyncio.Event()
 
     channel = functools.cache(lambda number: dialer.aio_channel())
 
@@ -64,7 +65,13 @@ async def _play(
             streams.append(call)
             await call.initial_metadata()
         try:
-            return [await _exchange(call, step, generation, echo) for step in steps]
+            heard = [await _exchange(call, steps[0], generation, echo)]
+            # Ranks meet as they build their default group, and then all go on at once.
+            joining.remove(number)
+            if not joining:
+                joined.set()
+            await joined.wait()
+            return heard + [await _exchange(call, step, generation, echo) for step in steps[1:]]
         except asyncio.InvalidStateError:
             raise BenchmarkError(f"a stream ended: {await call.details()}") from None
 

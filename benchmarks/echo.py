@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import queue
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
 
+from meshkeeper_proto.dialing import Credentials, Dialer
 from meshkeeper_server.serve import SERVER_OPTIONS
 
 from .crowd import SERVICE
-from .processes import Pipe
+from .processes import BenchmarkError, Pipe
+
+_REQUEST = bytes(200)
 
 
 def serve(pipe: Pipe) -> None:
     asyncio.run(_serve(pipe))
+
+
+@contextlib.contextmanager
+def caller(address: str) -> Iterator[Callable[[], None]]:
+    """Yields a function that makes one round trip, on an open stream like the client's."""
+    outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    with Dialer((address,), Credentials()).channel() as channel:
+        work: Any = channel.stream_stream(f"/{SERVICE}/Work")
+        answers = work(iter(outbox.get, None))
+
+        def ask() -> None:
+            outbox.put(_REQUEST)
+            if next(answers) != _REQUEST:
+                raise BenchmarkError("the echo changed a message")
+
+        try:
+            yield ask
+        finally:
+            outbox.put(None)
 
 
 async def _serve(pipe: Pipe) -> None:

@@ -22,22 +22,29 @@ from meshkeeper import MeshClient
 from tests.support.ranks import Rank, Ranks
 from tests.support.servers import Server
 
-from .processes import BenchmarkError
+from . import echo
+from .processes import BenchmarkError, Child
 from .results import Figure, Row, interleaved
 
 Samples = dict[str, list[float]]
 Shape = Mapping[str, int]
+Ask = Callable[[], None]
 
 _HITS = 200
-_STEPS_PER_REPEAT = 3
+_STEPS_PER_REPEAT = 5
+_SETTLE_SECONDS = 0.025
+"""For the last contender's reports, which leave in the background and would slow the next."""
 
 
 def measure(folder: Path, world_size: int, repeats: int) -> list[Row]:
     with (
         Server(folder / "server") as server,
+        Child(echo.serve) as echoing,
         Ranks(folder / "ranks", {"MESHKEEPER_ADDRESS": server.address}) as ranks,
     ):
-        run = functools.partial(_rank, repeats=repeats, coordinator=server.process.pid)
+        run = functools.partial(
+            _rank, repeats=repeats, coordinator=server.process.pid, echo_at=echoing.receive()
+        )
         by_rank = ranks.start(run, world_size).results(timeout=900)
 
     def row(work: str, ours: str, against: str, theirs: str, limit: float | None) -> Row:
@@ -48,24 +55,26 @@ def measure(folder: Path, world_size: int, repeats: int) -> list[Row]:
         rounds = zip(*(samples[name] for samples in by_rank), strict=True)
         return Figure([max(seconds) for seconds in rounds][1:], "s")
 
-    stock = "`init_device_mesh`"
+    stock, floor = "`init_device_mesh`", "a plain cache after an echo"
     return [
         row("A new mesh", "new", stock, "stock", 1.5),
+        row("A new mesh", "new", floor, "asking", None),
         row("A mesh that is stored but not built", "stored", stock, "stock", 1.5),
         row("A held mesh, coordinator frozen", "held", stock, "stock", 1 / 200),
-        row("A set-up with overlaps", "set-up", "stock", "stock set-up", 1),
-        row("A set-up with overlaps", "set-up", "a plain cache", "cached set-up", None),
+        row("A set-up with overlaps", "kept set-up", "stock", "stock set-up", 1),
+        row("A set-up with overlaps", "kept set-up", "a plain cache", "cached set-up", None),
+        row("A set-up with overlaps", "kept set-up", floor, "asking set-up", None),
         row("A training step", "step", "a stock mesh", "stock step", 1.05),
     ]
 
 
-def _rank(me: Rank, repeats: int, coordinator: int) -> Samples:
+def _rank(me: Rank, repeats: int, coordinator: int, echo_at: str) -> Samples:
     dist.init_process_group("gloo")
     samples: Samples = defaultdict(list)
-    with MeshClient(job="bench", device="cpu") as client:
+    with MeshClient(job="bench", device="cpu") as client, echo.caller(echo_at) as ask:
         for name, seconds in (
-            *_meshes(client, repeats + 1, coordinator),
-            *_set_ups(client, repeats + 1),
+            *_meshes(client, ask, repeats + 1, coordinator),
+            *_set_ups(client, ask, repeats + 1),
             *_steps(client, _STEPS_PER_REPEAT * repeats + 1),
         ):
             samples[name].append(seconds)
@@ -112,6 +121,18 @@ class _Cached(_Stock):
         return self._by_ranks[tuple(ranks)]
 
 
+class _Asking(_Cached):
+    """The least that asking first can cost: a round trip for each mesh, with nothing behind it."""
+
+    def __init__(self, ask: Ask) -> None:
+        super().__init__()
+        self._ask = ask
+
+    def mesh(self, name: str, shape: Shape) -> DeviceMesh:
+        self._ask()
+        return super().mesh(name, shape)
+
+
 class _Kept:
     """With a lane of its own, its definitions and tags are new, and must be stored first."""
 
@@ -135,16 +156,18 @@ class _Kept:
             self._client.release(held)
 
 
-def _meshes(client: MeshClient, rounds: int, coordinator: int) -> Iterator[tuple[str, float]]:
+def _meshes(
+    client: MeshClient, ask: Ask, rounds: int, coordinator: int
+) -> Iterator[tuple[str, float]]:
     shape = {"dp": dist.get_world_size() // 2, "tp": 2}
     _Kept(client, "stored").mesh("mesh", shape)
     client.release(client.get_mesh("bench/mesh-stored"))
-    for turn, name in enumerate(interleaved(("stock", "new", "stored", "held"), rounds)):
+    for turn, name in enumerate(interleaved(("stock", "new", "asking", "stored", "held"), rounds)):
         if name == "held":
             yield name, _hit_seconds(client, shape, coordinator)
             continue
         lane = "stored" if name == "stored" else f"mesh{turn}"
-        maker = _Stock() if name == "stock" else _Kept(client, lane)
+        maker = {"stock": _Stock(), "asking": _Asking(ask)}.get(name) or _Kept(client, lane)
         yield name, _timed(functools.partial(maker.mesh, "mesh", shape))
         maker.undo()
 
@@ -166,11 +189,11 @@ def _signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _set_ups(client: MeshClient, rounds: int) -> Iterator[tuple[str, float]]:
-    for turn, name in enumerate(interleaved(("stock set-up", "cached set-up", "set-up"), rounds)):
-        others = {"stock set-up": _Stock(), "cached set-up": _Cached()}
+def _set_ups(client: MeshClient, ask: Ask, rounds: int) -> Iterator[tuple[str, float]]:
+    for turn, name in enumerate(interleaved(("stock", "cached", "asking", "kept"), rounds)):
+        others = {"stock": _Stock(), "cached": _Cached(), "asking": _Asking(ask)}
         maker = others.get(name) or _Kept(client, f"set-up{turn}")
-        yield name, _timed(functools.partial(_set_up, maker))
+        yield f"{name} set-up", _timed(functools.partial(_set_up, maker))
         maker.undo()
 
 
@@ -221,6 +244,7 @@ class _Trainer:
 
 
 def _timed(work: Callable[[], object]) -> float:
+    time.sleep(_SETTLE_SECONDS)
     dist.barrier()
     started = time.perf_counter()
     work()

@@ -75,8 +75,8 @@ class Stream(Link):
 class Pacer:
     """Writes to a crowd of streams in waves.
 
-    gRPC reports every finished read and write in one queue. Written to at once, a huge job and its
-    replies would fill that for many seconds, and hold a message for each stream meanwhile.
+    gRPC reports every finished read and write in one queue, which a huge job fills for seconds.
+    Written to all at once, each of its streams would hold an encoded batch for that long.
     """
 
     def __init__(self) -> None:
