@@ -49,9 +49,7 @@ def _gpu_memory(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def _scale(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    # A round at the largest size takes minutes.
-    sizes = {size: args.repeats or (3 if size < 100_000 else 2) for size in args.sizes}
-    costs = scale.measure(folder, sizes, args.stores, args.wiring)
+    costs = scale.measure(folder, args.sizes, args.repeats or 3, args.stores, args.wiring)
     plot.draw(costs, args.out / "scale.png")
     yield from scale.rows(costs)
 
@@ -108,7 +106,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--repeats",
         type=_multiple_of(1),
         metavar="N",
-        help="default: 60 for meshes, else 1 to 3",
+        help="default: 60 for meshes, 1 for neighbour, else 3",
     )
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)

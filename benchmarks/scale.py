@@ -7,7 +7,7 @@ import itertools
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,11 +40,12 @@ Costs = dict[str, dict[int, list[Cost]]]
 """By what was measured, and the number of ranks."""
 
 
-def measure(folder: Path, sizes: Mapping[int, int], stores: Sequence[str], wiring: Wiring) -> Costs:
-    """`sizes` has the number of repeats for each number of ranks."""
+def measure(
+    folder: Path, sizes: Sequence[int], repeats: int, stores: Sequence[str], wiring: Wiring
+) -> Costs:
     allow_connections(max(wiring.connections(max(sizes)), min(max(sizes), LARGEST_BARRIER)))
     costs: Costs = defaultdict(lambda: defaultdict(list))
-    for size, repeats in sorted(sizes.items()):
+    for size in sorted(set(sizes)):
         script = record(size, wiring.ranks_per_stream)
         contenders = [ECHO, *stores, *([BARRIER] if size <= LARGEST_BARRIER else [])]
         for name in interleaved(contenders, repeats):
