@@ -11,6 +11,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from meshkeeper import MeshClient
 
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 64), nn.Linear(64, 8)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = inputs + self.down(self.up(inputs).relu())
+        return outputs
+
+
 with MeshClient() as client:
     # Joins the job "example", makes the default group, and builds the groups of both dims.
     mesh = client.get_mesh("example")
@@ -18,8 +29,8 @@ with MeshClient() as client:
         print(f"a mesh of {mesh['dp'].size()} x {mesh['tp'].size()} ranks")
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)).to(mesh.device_type)
-    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    model = Block().to(mesh.device_type)
+    parallelize_module(model, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
     fully_shard(model, mesh=mesh["dp"])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
 

@@ -19,5 +19,6 @@ def test_the_example_trains_under_torchrun_beside_a_private_coordinator(cores):
     )
     assert done.returncode == 0, done.stderr
     assert "a mesh of 1 x 2 ranks" in done.stdout
+    assert "FSDP2" not in done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert losses[-1] < losses[0] / 2
