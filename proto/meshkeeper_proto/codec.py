@@ -9,7 +9,10 @@ from .identity import Identity
 from .limits import MAX_DIMS, MAX_FLATTENED, MAX_RANKS_PER_MESSAGE, MAX_WORLD_SIZE
 from .mesh import Dim, Mesh, MeshVersion
 from .ranks import Block, Ranks, count_ranks
+from .sharing import sharer
 from .v1 import meshkeeper_pb2 as pb
+
+_shared = sharer()
 
 
 def write_ranks(ranks: Ranks) -> pb.RankList:
@@ -55,7 +58,8 @@ def write_identity(identity: Identity) -> pb.Identity:
 
 
 def read_identity(message: pb.Identity) -> Identity:
-    return Identity(read_ranks(message.ranks), message.backend, message.options, message.lane)
+    backend = _shared(message.backend)
+    return Identity(read_ranks(message.ranks), backend, message.options, message.lane)
 
 
 def write_mesh(mesh: Mesh) -> pb.Mesh:
