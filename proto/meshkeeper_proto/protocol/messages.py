@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..errors import MeshkeeperError
 from ..model.identity import Identity
 from ..model.mesh import Mesh, MeshVersion
 from ..model.ranks import Ranks
+from ..model.values import value
 from .links import LinkNews, LinkState
 
 
@@ -21,7 +22,7 @@ class Phase(enum.IntEnum):
     FAILED = 4
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Node:
     """One node's torchrun, in a launch that has one on each node."""
 
@@ -29,7 +30,7 @@ class Node:
     id: str
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Claim:
     """Who a worker says it is."""
 
@@ -54,7 +55,7 @@ class Claim:
         return replace(self, rank=rank, world_size=world_size, spare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Terms:
     shrink_after: float | None = None
     min_world_size: int = 1
@@ -63,14 +64,14 @@ class Terms:
     finished: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Traffic:
     collectives: int
     balance: int
     """A checksum of sends and receives. The members' add up to 0 when all are matched."""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class GroupState:
     identity: Identity
     consumed: int
@@ -82,7 +83,7 @@ class GroupState:
     connected: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Report:
     groups: tuple[GroupState, ...] = ()
     standing: bool = False
@@ -90,14 +91,14 @@ class Report:
     hits: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Join:
     request: int
     store_address: str = ""
     mesh: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Hello:
     epoch: int
     """Grows with each Hello of the worker, so that a late one can be ignored."""
@@ -117,7 +118,7 @@ Wants = tuple[tuple[Identity, int], ...]
 """Each group, with the number of its instances that the worker has used up."""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class MeshRequest:
     request: int
     name: str
@@ -129,7 +130,7 @@ class MeshRequest:
     template: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Acquire:
     request: int
     wants: Wants
@@ -138,24 +139,24 @@ class Acquire:
     turn: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Inquire:
     request: int
     withdraw: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Goodbye:
     died: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Crash:
     exception: str
     stack: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Operation:
     kind: str
     number: int
@@ -168,7 +169,7 @@ class Operation:
         return self.kind in ("send", "recv")
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Position:
     name: str
     description: str
@@ -179,7 +180,7 @@ class Position:
     pending_seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Pace:
     seconds: float
     working_seconds: float
@@ -187,7 +188,7 @@ class Pace:
     signature: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Progress:
     generation: str
     probe: int = 0
@@ -203,7 +204,7 @@ class Progress:
         return not self.pid and (bool(self.probe or self.positions) or self.pace is None)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Probe:
     generation: str
     id: int
@@ -211,13 +212,13 @@ class Probe:
     pid: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Blame:
     generation: str
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Joined:
     request: int
     generation: str
@@ -240,49 +241,49 @@ class Outlook(enum.IntEnum):
     FAILED = 4
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Standby:
     outlook: Outlook
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Growth:
     generation: str
     offered: bool
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class MeshReply:
     request: int
     mesh: MeshVersion
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Grant:
     key: str
     tag: str
     n: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Grants:
     request: int
     grants: tuple[Grant, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Waiting:
     request: int
     explanation: str
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Failure:
     request: int
     error: MeshkeeperError
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Spoiled:
     """Instance `n` of a group can't be built, so its members should stop waiting for it."""
 
@@ -293,7 +294,7 @@ class Spoiled:
     presumed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Broken:
     """The generation's default group can't be built, so its workers must join again."""
 
@@ -301,13 +302,13 @@ class Broken:
     error: MeshkeeperError
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Recovering:
     generation: str
     close: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Suspect:
     generation: str
     rank: int
@@ -315,7 +316,7 @@ class Suspect:
     lost: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Confirm:
     generation: str
     rank: int

@@ -399,17 +399,20 @@ def _is_same_claim(worker: Worker, hello: m.Hello) -> bool:
 
 
 def _take_word(job: Job, stream: Stream, worker_id: int, steps: Steps[None]) -> None:
-    """Begin on a Hello or Report. An error in a later step has no caller to be raised to."""
-
-    def later_steps() -> Steps[None]:
-        try:
-            yield from steps
-        except MeshkeeperError as error:
-            failure = m.Failure(m.DISMISSED, error.with_traceback(None))
-            job.effects.sends.append((stream, worker_id, failure))
-
+    """Begin on a Hello or Report."""
     if advance(steps, job.timing.step_budget):
-        job.unfinished.append(later_steps())
+        job.unfinished.append(_dismissing_on_error(job, stream, worker_id, steps))
+
+
+def _dismissing_on_error(
+    job: Job, stream: Stream, worker_id: int, steps: Steps[None]
+) -> Steps[None]:
+    """An error in a later step has no caller to be raised to."""
+    try:
+        yield from steps
+    except MeshkeeperError as error:
+        failure = m.Failure(m.DISMISSED, error.with_traceback(None))
+        job.effects.sends.append((stream, worker_id, failure))
 
 
 def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> None:

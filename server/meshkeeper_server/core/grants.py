@@ -31,18 +31,19 @@ FAULT_SECONDS = 60.0
 """How long an error waits for members that come late."""
 
 _intern_counts, _intern_state = interner(), interner()
+# Looking up an enum's member is slow in Python 3.11, and each rank needs these some forty times.
+_BUILDING, _LIVE, _FAILED = Phase.BUILDING, Phase.LIVE, Phase.FAILED
 
 
 def check_wants(generation: Generation, worker: Worker, identities: Sequence[Identity]) -> None:
     """Refuse a request before anything of it is stored."""
     if not identities or len({identity.key for identity in identities}) < len(identities):
         raise errors.malformed_request()
-    new = 0
+    new, rank = 0, worker.claim.rank
     for identity in identities:
         group = generation.groups.get(identity.key)
         if group is None and identity.ranks.highest >= len(generation.seats):
             raise errors.outside_the_world(identity, len(generation.seats))
-        rank = worker.claim.rank
         if rank not in (group.member_set if group else members_of(identity.ranks)[1]):
             raise errors.no_member(rank, identity)
         new += group not in worker.groups
@@ -100,7 +101,7 @@ def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState
     if before and state.consumed < before[0]:
         return group  # The report was sent before a newer grant arrived.
     set_phase(generation, worker, group, (state.consumed, state.phase))
-    error = errors.build_failed(worker.claim, state) if state.phase is Phase.FAILED else None
+    error = errors.build_failed(worker.claim, state) if state.phase is _FAILED else None
     if state.consumed > group.granted:
         yield from _learn(job, generation, group, state.consumed, is_spoiled=error is not None)
     if error and state.consumed == group.granted:
@@ -111,13 +112,14 @@ def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState
         _tell_spoiled(job, generation, worker, group)
     elif group.doubt:  # The notice may have been lost with a connection.
         group.doubt.told.discard(worker.claim.rank)
-    if state.phase is Phase.LIVE:
+    if state.phase is _LIVE:
         # Gloo connects as it is built.
         if state.consumed == group.granted and (
             state.connected or group.identity.backend == "gloo"
         ):
             group.connected = group.granted + 1
-        _count(job, generation, group, built=before is not None and before[1] is Phase.BUILDING)
+        if group.counted < group.granted or generation.inherited:
+            _count(job, generation, group, built=before is not None and before[1] is _BUILDING)
     return group
 
 
@@ -125,13 +127,13 @@ def set_phase(
     generation: Generation, worker: Worker, group: Group, state: tuple[int, Phase] | None
 ) -> None:
     if before := worker.groups.get(group):
-        group.building -= before[1] is Phase.BUILDING
-        group.live -= before[1] is Phase.LIVE
+        group.building -= before[1] is _BUILDING
+        group.live -= before[1] is _LIVE
     if state:
         worker.groups[group] = _intern_state(state)
-        if state[1] is Phase.LIVE:
+        if state[1] is _LIVE:
             group.live += 1
-        elif state[1] is Phase.BUILDING:
+        elif state[1] is _BUILDING:
             group.building += 1
             generation.open[group] = None
     elif before:
@@ -146,7 +148,7 @@ def spoil(
         group.spoiled = error
         job.note_error(error)
         job.note(EventKind.BUILD_FAILED, error.ranks, error=error)
-        unfinished = ((group.granted, Phase.BUILDING), (group.granted, Phase.FAILED))
+        unfinished = ((group.granted, _BUILDING), (group.granted, _FAILED))
         members = (generation.seats[rank] for rank in group.members)
         for worker in members if group.building else reporters:
             _tell_spoiled(job, generation, worker, group)
@@ -166,7 +168,7 @@ def doubt(job: Job, generation: Generation, group: Group, error: MeshkeeperError
     notice = Spoiled(generation.roster.id, group.identity.key, group.granted - 1, error, True)
     for rank in group.members:
         worker = generation.seats[rank]
-        is_building = worker.groups.get(group) == (group.granted, Phase.BUILDING)
+        is_building = worker.groups.get(group) == (group.granted, _BUILDING)
         if is_building and rank not in group.doubt.told:
             group.doubt.told.add(rank)
             job.send(worker, notice)
@@ -211,7 +213,7 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> Steps[Non
         assert request
         job.send_grant(worker, request, what)
         group.granted_at = job.now
-        set_phase(generation, worker, group, (group.granted, Phase.BUILDING))
+        set_phase(generation, worker, group, (group.granted, _BUILDING))
         del request.wants[0]
         if request.wants:
             queue.append(worker)
@@ -271,7 +273,7 @@ def _learn(
 
 def _tell_spoiled(job: Job, generation: Generation, worker: Worker, group: Group) -> None:
     assert group.spoiled
-    if worker.groups.get(group) in ((group.granted, Phase.BUILDING), (group.granted, Phase.LIVE)):
+    if worker.groups.get(group) in ((group.granted, _BUILDING), (group.granted, _LIVE)):
         key, n = group.identity.key, group.granted - 1
         job.send(worker, Spoiled(generation.roster.id, key, n, group.spoiled))
 

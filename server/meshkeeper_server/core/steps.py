@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Steps = Generator[int, None, Result]
 
-TICK_BUDGET = 40_000
+TICK_BUDGET = 70_000
 """Yielding this much waits for the next tick."""
 SEND_COST = 15
 _PIECE = 1024

@@ -6,7 +6,6 @@ is on all of its groups. So finding one stuck rank among thousands takes only a 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterable
 from itertools import islice
 
@@ -54,7 +53,7 @@ class Reports:
         self._unanswered_neighbours: dict[tuple[int, int], int] = {}
         """By the rank that was asked and the pid: whose stack that is."""
         self._second = 0
-        self._this_second: Counter[int] = Counter()
+        self._this_second: dict[int, int] = {}
         self._this_tick = 0
 
     # ---- Taking them in
@@ -62,9 +61,9 @@ class Reports:
     def add(self, rank: int, progress: Progress) -> None:
         now = self._job.now
         if int(now) != self._second:
-            self._second, self._this_second = int(now), Counter()
-        self._this_second[rank] += 1
-        if self._this_second[rank] > MAX_REPORTS_PER_SECOND:
+            self._second, self._this_second = int(now), {}
+        count = self._this_second[rank] = self._this_second.get(rank, 0) + 1
+        if count > MAX_REPORTS_PER_SECOND:
             return
         if self._silent:
             self._silent.pop(rank, None)

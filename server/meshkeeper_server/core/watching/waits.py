@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from meshkeeper_proto.model.values import value
 from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..diagnosis import Cause, Obstacle, OperationWait
 from ..steps import Steps
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Sighting:
     """What one rank last said of itself."""
 
