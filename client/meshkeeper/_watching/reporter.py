@@ -58,6 +58,16 @@ class Line(Protocol):
     def offer(self, progress: Progress) -> None: ...
 
 
+def next_pace(now: float, world_size: int) -> float:
+    """When a worker next sends its pace.
+
+    A sidecar can bundle only the paces that come together. The monotonic clock is the same for a
+    node's workers and differs between nodes, so they all go by its multiples.
+    """
+    period = max(_PACE_SECONDS, world_size / _PACES_PER_SECOND)
+    return (round(now / period) + 1) * period
+
+
 class Reporter:
     def __init__(self, line: Line, training_thread: int) -> None:
         transfer_log.install()
@@ -67,7 +77,7 @@ class Reporter:
         self._inbox: queue.SimpleQueue[ToSampler | None] = queue.SimpleQueue()
         self._stopped = False
         self._sample_cost = 0.0
-        self._next_pace = time.monotonic() + self._pace_seconds * self._random.uniform(0.5, 1.5)
+        self._next_pace = next_pace(time.monotonic(), line.claim.world_size)
         self._told: tuple[Conversation, Standstill | None] | None = None
         self._told_waits: Waits | None = None
         self._next_repeat = 0.0
@@ -78,10 +88,6 @@ class Reporter:
     def standstill(self) -> Standstill | None:
         """Set while one of this process's operations stands still. It needs no coordinator."""
         return self._sampler.standstill
-
-    @property
-    def _pace_seconds(self) -> float:
-        return max(_PACE_SECONDS, self._line.claim.world_size / _PACES_PER_SECOND)
 
     def deliver(self, message: ToSampler) -> None:
         self._inbox.put(message)
@@ -130,7 +136,7 @@ class Reporter:
                 self._answer(conversation, message)
             self._tell_standstill(conversation)
         if time.monotonic() >= self._next_pace:
-            self._next_pace = time.monotonic() + self._pace_seconds
+            self._next_pace = next_pace(time.monotonic(), self._line.claim.world_size)
             pace = self._sampler.pace()
             if conversation:
                 self._line.offer(Progress(conversation.generation, pace=pace))

@@ -10,6 +10,7 @@ from meshkeeper._torch.recorder import Count, GroupFacts, Recorded
 from meshkeeper._watching import sampler as module
 from meshkeeper._watching.pace import PaceMeter
 from meshkeeper._watching.positions import Ages, positions
+from meshkeeper._watching.reporter import next_pace
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation
 
@@ -116,3 +117,11 @@ def test_only_ranks_of_one_pipeline_stage_are_compared(over_the_world):
     stages = [{signature(stage, replica) for replica in range(2)} for stage in range(4)]
     assert [len(stage) for stage in stages] == [1] * 4
     assert len(set().union(*stages)) == 4
+
+
+@pytest.mark.parametrize(("world_size", "period"), [(4, 2), (120_000, 30)])
+def test_a_node_s_workers_send_their_paces_together_whenever_they_started(world_size, period):
+    due = [next_pace(1000 + started / 7, world_size) for started in range(400)]
+    assert all(at % period == 0 for at in due)
+    assert min(at - (1000 + started / 7) for started, at in enumerate(due)) >= period / 2
+    assert next_pace(due[0] + 0.1, world_size) == due[0] + period
