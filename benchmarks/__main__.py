@@ -152,6 +152,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))
     add("--ranks-per-stream", type=_multiple_of(1), default=8, metavar="N", help="1: no sidecars")
     add("--streams-per-connection", type=_multiple_of(1), default=1, metavar="N")
+    add("--no-bundles", action="store_true", help="as sidecars before 0.3.0 send them")
     add(
         "--repeats",
         type=_multiple_of(1),
@@ -162,7 +163,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0, help="of the fuzzer")
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)
-    args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection)
+    args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection, not args.no_bundles)
     if sys.platform != "linux":
         parser.error("the benchmarks read CPU time and memory as Linux gives them")
     if "etcd" in args.stores and {"scale", "neighbour"} & set(args.parts):

@@ -191,6 +191,19 @@ def _many(dice: _Dice, job: str) -> pb.WorkerBatch:
     )
 
 
+def _bundle(dice: _Dice, job: str) -> pb.WorkerBatch:
+    """Each shift takes a byte or two, and may name a new group."""
+    others = range(1, 1 + dice.up_to(limits.MAX_BUNDLE_WORKERS - 1))
+    ranks = pb.RankList(blocks=[{"counts": [dice.up_to(dice.world // 2)], "strides": [1]}])
+    lanes = range(dice.up_to(limits.MAX_BUNDLE_BYTES // (40 + len(others))))
+    held = (pb.Identity(ranks=ranks, backend="gloo", lane=f"{dice.rank}-{at}") for at in lanes)
+    states = [pb.GroupState(identity=each, consumed=1, phase=pb.PHASE_LIVE) for each in held]
+    shifts = [rank for rank in others for _ in lanes]
+    said = pb.WorkerMessage(worker=1, report=pb.Report(groups=states))
+    said.others.CopyFrom(pb.Others(workers=[rank + 1 for rank in others], shifts=shifts))
+    return pb.WorkerBatch(messages=[said])
+
+
 def _meshes(dice: _Dice, job: str) -> pb.ApplyRequest:
     names = (f"{job}/{at}" for at in range(dice.up_to(limits.MAX_MESHES_PER_APPLY)))
     return pb.ApplyRequest(meshes=map(dice.mesh, names))
@@ -205,5 +218,6 @@ _KINDS: dict[str, Callable[[_Dice, str], pb.WorkerBatch | pb.ApplyRequest]] = {
     "Hellos": _hello,
     "exceptions": _crash,
     "batches of many messages": _many,
+    "bundles": _bundle,
     "applies": _meshes,
 }

@@ -149,14 +149,14 @@ class _HangingJob:
         step = wiring.ranks_per_stream
         nodes = [range(r, min(r + step, self._size)) for r in range(0, self._size, step)]
         # Encoding them takes longer than the coordinator may take to read them.
-        reports = [self._reports(node) for node in nodes]
+        reports = [wiring.relay(self._reports(node)) for node in nodes]
 
         async def join(number: int, node: range) -> _Stream:
             async with connecting:
                 shared: Any = channel(number // wiring.streams_per_connection)
                 call = shared.stream_stream(f"/{SERVICE}/Work")(wait_for_ready=True)
                 await call.initial_metadata()
-            await call.write(_batch({rank: self._hello(rank) for rank in node}))
+            await call.write(wiring.relay(_batch({rank: self._hello(rank) for rank in node})))
             heard: list[pb.CoordinatorMessage] = []
             while len(heard) < len(node):
                 heard += pb.CoordinatorBatch.FromString(await call.read()).messages
@@ -166,7 +166,7 @@ class _HangingJob:
         streams = await asyncio.gather(*(join(*numbered) for numbered in enumerate(nodes)))
         tasks = [asyncio.create_task(self._answer(stream)) for stream in streams]
         tasks += (
-            asyncio.create_task(self._send_paces(stream, node))
+            asyncio.create_task(self._send_paces(stream, node, wiring))
             for stream, node in zip(streams, nodes, strict=True)
         )
         pipe.send(None)
@@ -182,10 +182,10 @@ class _HangingJob:
         claim = m.Claim(JOB, rank, self._size, f"trainer-{rank // 8}", 100 + rank % 8)
         return m.Hello(1, claim, join=m.Join(1), watched=True)
 
-    async def _send_paces(self, stream: _Stream, node: range) -> None:
+    async def _send_paces(self, stream: _Stream, node: range, wiring: Wiring) -> None:
         period = _pace_seconds(self._size)
         pace = m.Progress(self._generation, pace=m.Pace(period, period / 2, 100, 1))
-        batch = _batch(dict.fromkeys(node, pace))
+        batch = wiring.relay(_batch(dict.fromkeys(node, pace)))
         await asyncio.sleep(period * node[0] / self._size)
         while True:
             await asyncio.gather(stream.write(batch), asyncio.sleep(period))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshkeeper._protocol.session import Session
 from meshkeeper_proto.model.identity import Identity
@@ -16,6 +16,7 @@ from meshkeeper_proto.model.mesh import Dim, Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol import wire
+from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 JOB = "huge"
@@ -34,6 +35,15 @@ class Wiring:
 
     ranks_per_stream: int = 8
     streams_per_connection: int = 1
+    bundles: bool = True
+    """False for sidecars before 0.3.0, which pass on each rank's messages as they are."""
+
+    def relay(self, batch: bytes) -> bytes:
+        """What a sidecar makes of its ranks' messages."""
+        if not self.bundles:
+            return batch
+        messages = bundle(pb.WorkerBatch.FromString(batch).messages)
+        return pb.WorkerBatch(messages=messages).SerializeToString()
 
     def connections(self, world_size: int) -> int:
         return math.ceil(world_size / self.ranks_per_stream / self.streams_per_connection)
@@ -84,6 +94,10 @@ def record(world_size: int, ranks_per_stream: int) -> Script:
         joins.append([node.join(), node.get_mesh(default, groups), node.confirm()])
         reconnects.append([node.reconnect()])
     return Script(joins, reconnects, identify.cache_info().currsize)
+
+
+def as_sent(nodes: list[list[Step]], wiring: Wiring) -> list[list[Step]]:
+    return [[replace(step, says=wiring.relay(step.says)) for step in steps] for steps in nodes]
 
 
 def relaunched(nodes: list[list[Step]], generation: int) -> list[list[Step]]:

@@ -73,6 +73,13 @@ class Ranks:
         own = pack((start, _intern(axes)) for start, axes in blocks)
         return Ranks(own, size, max(bounds(block)[1] for block in blocks))
 
+    def shifted(self, shift: int) -> Ranks:
+        """With `shift` added to each rank."""
+        blocks = pack((start + shift, axes) for start, axes in self.blocks)
+        lowest = min(bounds(block)[0] for block in blocks) if shift < 0 else 0
+        _check_bounds(lowest, self.highest + shift)
+        return Ranks(blocks, self.size, self.highest + shift)
+
     def sequence(self) -> Sequence[int]:
         """The ranks in order, as a `range` where that is possible."""
         start, axes = self.blocks[0]

@@ -25,8 +25,8 @@ def write_progress(progress: m.Progress, out: pb.Progress) -> None:
     out.still_seconds, out.pid = progress.still_seconds, progress.pid
     for position in progress.positions[:MAX_POSITIONS]:
         out.positions.add(
-            name=_short(position.name),
-            description=_short(position.description),
+            name=short(position.name),
+            description=short(position.description),
             members=codec.write_ranks(position.members),
             started=position.started,
             recent=map(_write_operation, position.recent[-MAX_RECENT_OPERATIONS:]),
@@ -41,9 +41,9 @@ def write_progress(progress: m.Progress, out: pb.Progress) -> None:
 
 def _write_operation(operation: m.Operation) -> pb.Operation:
     return pb.Operation(
-        kind=_short(operation.kind),
+        kind=short(operation.kind),
         number=operation.number,
-        size=_short(operation.size),
+        size=short(operation.size),
         peer=operation.peer,
         site=printable(operation.site),
     )
@@ -61,7 +61,7 @@ def read_progress(
         else (),
         _read_pace(progress.pace) if progress.HasField("pace") else None,
         codec.limit_stack(stack) if stack else (),
-        _seconds(progress.still_seconds),
+        check_seconds(progress.still_seconds),
         progress.pid,
     )
 
@@ -78,8 +78,8 @@ def _read_position(
     encoded = common.SerializeToString()
     read = _read_common_cached if len(encoded) <= _LONGEST_CACHED else _read_common
     description, started, recent, pending = read(encoded)
-    name, members = _short(position.name), read_members(position.members)
-    seconds = _seconds(position.pending_seconds)
+    name, members = short(position.name), read_members(position.members)
+    seconds = check_seconds(position.pending_seconds)
     return m.Position(name, description, members, started, recent, pending, seconds)
 
 
@@ -88,7 +88,7 @@ def _read_common(
 ) -> tuple[str, int, tuple[m.Operation, ...], tuple[m.Operation, ...]]:
     position = pb.Position.FromString(encoded)
     return (
-        _short(position.description),
+        short(position.description),
         position.started,
         tuple(map(_read_operation, position.recent[-MAX_RECENT_OPERATIONS:])),
         tuple(map(_read_operation, position.pending[:MAX_PENDING_OPERATIONS])),
@@ -100,21 +100,25 @@ _read_common_cached = functools.lru_cache(maxsize=1024)(_read_common)
 
 def _read_operation(operation: pb.Operation) -> m.Operation:
     peer = operation.peer if operation.HasField("peer") else None
-    kind, size, site = _short(operation.kind), _short(operation.size), printable(operation.site)
+    kind, size, site = short(operation.kind), short(operation.size), printable(operation.site)
     return _intern(m.Operation(kind, operation.number, size, peer, site))
 
 
 def _read_pace(pace: pb.Pace) -> m.Pace:
-    seconds = _seconds(pace.seconds)
-    working = min(_seconds(pace.working_seconds), seconds)
-    return m.Pace(seconds, working, pace.operations, pace.signature)
+    return pace_of(pace.seconds, pace.working_seconds, pace.operations, pace.signature)
 
 
-def _seconds(seconds: float) -> float:
+def pace_of(seconds: float, working: float, operations: int, signature: int) -> m.Pace:
+    return m.Pace(
+        check_seconds(seconds), min(check_seconds(working), seconds), operations, signature
+    )
+
+
+def check_seconds(seconds: float) -> float:
     if not 0 <= seconds < math.inf:
         raise InvalidMeshError(f"{seconds} is no length of time")
     return seconds
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     return printable(text, MAX_NAME_LENGTH)

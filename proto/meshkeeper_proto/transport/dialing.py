@@ -25,6 +25,7 @@ from .credentials import Credentials as Credentials
 DEFAULT_ADDRESS = "127.0.0.1:7470"
 LEADER_METADATA = "meshkeeper-leader"
 ERROR_METADATA = "meshkeeper-error"
+BUNDLES_METADATA = "meshkeeper-bundles"
 
 # Liveness is gRPC's keepalive, which goes on while Python holds the GIL.
 KEEPALIVE_OPTIONS: list[tuple[str, Any]] = [

@@ -342,6 +342,7 @@ class WorkerMessage(google.protobuf.message.Message):
     CRASH_FIELD_NUMBER: builtins.int
     CONFIRM_FIELD_NUMBER: builtins.int
     LINK_FIELD_NUMBER: builtins.int
+    OTHERS_FIELD_NUMBER: builtins.int
     worker: builtins.int
     """Random, chosen by the worker."""
     @property
@@ -364,6 +365,12 @@ class WorkerMessage(google.protobuf.message.Message):
     def confirm(self) -> global___Confirm: ...
     @property
     def link(self) -> global___LinkState: ...
+    @property
+    def others(self) -> global___Others:
+        """Makes this message a bundle. Only for a coordinator whose initial metadata has the key
+        "meshkeeper-bundles": any other would hear the first worker alone.
+        """
+
     def __init__(
         self,
         *,
@@ -378,12 +385,61 @@ class WorkerMessage(google.protobuf.message.Message):
         crash: global___Crash | None = ...,
         confirm: global___Confirm | None = ...,
         link: global___LinkState | None = ...,
+        others: global___Others | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "body", b"body", "confirm", b"confirm", "crash", b"crash", "goodbye", b"goodbye", "hello", b"hello", "inquire", b"inquire", "link", b"link", "mesh", b"mesh", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "body", b"body", "confirm", b"confirm", "crash", b"crash", "goodbye", b"goodbye", "hello", b"hello", "inquire", b"inquire", "link", b"link", "mesh", b"mesh", "progress", b"progress", "report", b"report", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["acquire", b"acquire", "body", b"body", "confirm", b"confirm", "crash", b"crash", "goodbye", b"goodbye", "hello", b"hello", "inquire", b"inquire", "link", b"link", "mesh", b"mesh", "others", b"others", "progress", b"progress", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acquire", b"acquire", "body", b"body", "confirm", b"confirm", "crash", b"crash", "goodbye", b"goodbye", "hello", b"hello", "inquire", b"inquire", "link", b"link", "mesh", b"mesh", "others", b"others", "progress", b"progress", "report", b"report", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "mesh", "acquire", "report", "inquire", "goodbye", "progress", "crash", "confirm", "link"] | None: ...
 
 global___WorkerMessage = WorkerMessage
+
+@typing.final
+class Others(google.protobuf.message.Message):
+    """Further workers that say the same as a message's own, but for these differences. Each list has
+    the values of the first of them, then those of the second, and so on.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: builtins.int
+    SHIFTS_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    TEXTS_FIELD_NUMBER: builtins.int
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def shifts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each Want, GroupState or Position of the message: what to add to its ranks."""
+
+    @property
+    def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In a Hello: `rank`, which is also `launch_rank` if that is set, and `pid`.
+        In a Progress: `probe`, and the pace's `operations`.
+        """
+
+    @property
+    def seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """In a Progress: `still_seconds`, the pace's `seconds` and `working_seconds`, and each position's
+        `pending_seconds`. The values for a pace are there even if the message has none.
+        """
+
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In a Hello: `beacon`. In a Progress: each position's `name`."""
+
+    def __init__(
+        self,
+        *,
+        workers: collections.abc.Iterable[builtins.int] | None = ...,
+        shifts: collections.abc.Iterable[builtins.int] | None = ...,
+        numbers: collections.abc.Iterable[builtins.int] | None = ...,
+        seconds: collections.abc.Iterable[builtins.float] | None = ...,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["numbers", b"numbers", "seconds", b"seconds", "shifts", b"shifts", "texts", b"texts", "workers", b"workers"]) -> None: ...
+
+global___Others = Others
 
 @typing.final
 class Hello(google.protobuf.message.Message):

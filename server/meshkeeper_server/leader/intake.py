@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from meshkeeper_proto.errors import MeshkeeperError
-from meshkeeper_proto.limits import MAX_WORLD_SIZE
+from meshkeeper_proto.limits import MAX_BUNDLE_BYTES, MAX_WORLD_SIZE
 from meshkeeper_proto.model.identity import Identity
+from meshkeeper_proto.protocol import bundles
 from meshkeeper_proto.protocol import messages as m
+from meshkeeper_proto.protocol.bundle_reader import BundleReader
 from meshkeeper_proto.protocol.links import LinkState
 from meshkeeper_proto.protocol.reader import CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
@@ -25,7 +27,7 @@ from .streams import WorkStream
 
 Reading = Future[Any]
 
-_LONG_BYTES = 32 << 10
+_LONG_BYTES = MAX_BUNDLE_BYTES
 """A message that is longer may take more than a few milliseconds to read."""
 _BEHIND_SECONDS = 0.5
 _NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
@@ -39,7 +41,7 @@ class Intake:
         self, core: Coordinator, clock: Callable[[], float], on_change: Callable[[], None]
     ) -> None:
         self._core, self._clock, self._on_change = core, clock, on_change
-        self._reader = WorkerReader()
+        self._reader, self._bundle_reader = WorkerReader(), BundleReader()
         self._queue: FairQueue[Reading] = FairQueue()
         self._finishing: set[str] = set()
 
@@ -95,38 +97,79 @@ class Intake:
         for envelope in batch.messages:
             if stream.ended.done():
                 return
-            try:
-                message, members = None, None
-                try:
-                    if _is_worth_reading(stream, envelope):
-                        if is_long and _is_long(envelope, huge):
-                            raise CostlyMessage(0)
-                        message = reader.read(envelope, quickly=True)
-                except CostlyMessage as costly:
-                    most = self._longest_allowed(stream, envelope)
-                    if costly.longest > most:
-                        raise errors.list_too_long(costly.longest, most) from None
-                    reading = _costly_reads.submit(_read_slowly, reader, envelope, most)
-                    yield reading
-                    if not stream.ended.done():
-                        message, members = reading.result()
-                worker = stream.workers.get(envelope.worker)
-                job = worker.job.name if worker else envelope.hello.job
-                if isinstance(message, LinkState):
-                    yield from self._finish(job, *message.definition.jobs)
-                elif self._core.is_unfinished(job):
-                    yield from self._finish(job)
-                if message and not stream.ended.done():
-                    self._core.on_message(stream, envelope.worker, message, self._clock())
-                    self._on_change()
-                    if members:  # They are kept until the last step that needs them.
-                        yield from self._finish(job)
-            except MeshkeeperError as error:
-                if not envelope.HasField("progress"):  # Watching must never dismiss a worker.
-                    request = envelope.acquire.request or envelope.mesh.request or m.DISMISSED
-                    stream.send((stream, envelope.worker, m.Failure(request, error)))
-                    stream.flush()
+            is_costly = is_long and _is_long(envelope, huge)
+            others = bundles.others_of(envelope, is_costly) if envelope.HasField("others") else ()
+            message = yield from self._hear(stream, reader, envelope, is_costly)
             yield None
+            if others:
+                yield from self._hear_others(stream, reader, envelope, message, others)
+
+    def _hear(
+        self, stream: WorkStream, reader: WorkerReader, envelope: pb.WorkerMessage, is_costly: bool
+    ) -> Generator[Reading | None, None, m.FromWorker | None]:
+        """Returns the message, if it was read and taken."""
+        message, members = None, None
+        try:
+            try:
+                if _is_worth_reading(stream, envelope.worker, envelope.WhichOneof("body")):
+                    if is_costly:
+                        raise CostlyMessage(0)
+                    message = reader.read(envelope, quickly=True)
+            except CostlyMessage as costly:
+                most = self._longest_allowed(stream, envelope)
+                if costly.longest > most:
+                    raise errors.list_too_long(costly.longest, most) from None
+                reading = _costly_reads.submit(_read_slowly, reader, envelope, most)
+                yield reading
+                if not stream.ended.done():
+                    message, members = reading.result()
+            if message:
+                job = yield from self._tell_core(stream, envelope.worker, message)
+                if members:  # They are kept until the last step that needs them.
+                    yield from self._finish(job)
+        except MeshkeeperError as error:
+            _refuse(stream, envelope.worker, envelope, error)
+            return None
+        return message
+
+    def _hear_others(
+        self,
+        stream: WorkStream,
+        reader: WorkerReader,
+        envelope: pb.WorkerMessage,
+        first: m.FromWorker | None,
+        others: Sequence[bundles.Other],
+    ) -> Iterator[Reading | None]:
+        kind = envelope.WhichOneof("body")
+        for other in others:
+            try:
+                if stream.ended.done() or not _is_worth_reading(stream, other.worker, kind):
+                    continue
+                if first and (message := self._bundle_reader.read(first, other)):
+                    yield from self._tell_core(stream, other.worker, message)
+                else:
+                    own = bundles.message_of(other, envelope)
+                    yield from self._hear(stream, reader, own, is_costly=False)
+            except MeshkeeperError as error:
+                _refuse(stream, other.worker, envelope, error)
+            yield None
+
+    def _tell_core(
+        self, stream: WorkStream, worker_id: int, message: m.FromWorker
+    ) -> Generator[None, None, str]:
+        """Returns the name of the worker's job."""
+        if worker := stream.workers.get(worker_id):
+            job = worker.job.name
+        else:
+            job = message.claim.job if isinstance(message, m.Hello) else ""
+        if isinstance(message, LinkState):
+            yield from self._finish(job, *message.definition.jobs)
+        elif self._core.is_unfinished(job):
+            yield from self._finish(job)
+        if not stream.ended.done():
+            self._core.on_message(stream, worker_id, message, self._clock())
+            self._on_change()
+        return job
 
     def _longest_allowed(self, stream: WorkStream, envelope: pb.WorkerMessage) -> int:
         """Only a job that is as large as a rank list gets the work of reading that list."""
@@ -163,11 +206,19 @@ def _identities(message: m.FromWorker | None) -> list[Identity]:
     return [state.identity for state in report.groups] if isinstance(report, m.Report) else []
 
 
-def _is_worth_reading(stream: WorkStream, envelope: pb.WorkerMessage) -> bool:
-    kind = envelope.WhichOneof("body")
+def _refuse(
+    stream: WorkStream, worker_id: int, envelope: pb.WorkerMessage, error: MeshkeeperError
+) -> None:
+    if not envelope.HasField("progress"):  # Watching must never dismiss a worker.
+        request = envelope.acquire.request or envelope.mesh.request or m.DISMISSED
+        stream.send((stream, worker_id, m.Failure(request, error)))
+        stream.flush()
+
+
+def _is_worth_reading(stream: WorkStream, worker_id: int, kind: str | None) -> bool:
     if kind == "hello":
         return True
-    worker = stream.workers.get(envelope.worker)
+    worker = stream.workers.get(worker_id)
     if worker is None and kind in ("acquire", "mesh"):
         raise errors.not_joined()
     return worker is not None and (worker.generation is not None or kind not in _NEED_A_SEAT)

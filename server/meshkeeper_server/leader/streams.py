@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Container
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
 from meshkeeper_proto.protocol import wire
-from meshkeeper_proto.protocol.messages import MeshReply
+from meshkeeper_proto.protocol.messages import Grants, MeshReply
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.state import Send, Stream
@@ -42,6 +42,12 @@ class WorkStream(Stream):
         self._queue.append(send)
         if len(self._queue) > _QUEUED_PER_STREAM + _QUEUED_PER_WORKER * len(self.workers):
             self.end(CoordinatorUnavailableError("the client stopped reading its answers"))
+
+    @property
+    def has_grants_to_come(self) -> bool:
+        """Whether it has only the first grants of requests, whose job is still being read."""
+        awaits = any(worker.request and worker.job.is_behind for worker in self.workers.values())
+        return awaits and all(isinstance(message, Grants) for _, _, message in self._queue)
 
     def flush(self) -> asyncio.Task[None]:
         self._writer = self._writer or asyncio.create_task(self._drain())
@@ -94,8 +100,10 @@ class Pacer:
 
     def on_tick(self, now: float, any_behind: bool) -> None:
         if now >= self._gather_until or not any_behind:
-            streams, self._gathering = self._gathering, {}
-            self.flush(streams)
+            # A mesh's dims are granted in waves, each of which reaches every stream.
+            gathered, self._gather_until = self._gathering, now + _GATHER_SECONDS
+            self._gathering = {stream: None for stream in gathered if stream.has_grants_to_come}
+            self.flush([stream for stream in gathered if stream not in self._gathering])
 
     def flush(self, streams: Collection[WorkStream]) -> None:
         if len(streams) > _WAVE_STREAMS:

@@ -18,6 +18,7 @@ from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES, MAX_MESHES_PER_APPLY
 from meshkeeper_proto.model.mesh import Mesh, Template
 from meshkeeper_proto.model.text import check_job_name, check_mesh_name, check_template_name, job_of
 from meshkeeper_proto.protocol import codec
+from meshkeeper_proto.transport.dialing import BUNDLES_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core import timeline
@@ -55,7 +56,7 @@ class Service:
     async def Work(self, _: AsyncIterator[bytes], context: Context) -> None:
         async with self._call(context) as (term, caller):
             # A sidecar waits for these before it writes.
-            await context.send_initial_metadata(())
+            await context.send_initial_metadata(((BUNDLES_METADATA, "1"),))
             caller = self._caller(context)  # The token may have changed meanwhile.
         # Outside `_call`, whose frames would take 1 KiB for as long as the stream is open.
         stream = WorkStream(caller.scope, context.write)
@@ -304,6 +305,8 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
             del batch  # Or each idle stream would keep its last one.
     except DecodeError:
         stream.end(errors.InvalidMeshError("a message is not a WorkerBatch"))
+    except errors.InvalidMeshError as error:
+        stream.end(error)
     except (grpc.RpcError, grpc.aio.BaseError):
         pass  # The peer has gone.
     except Exception:

@@ -19,7 +19,8 @@ from google.protobuf.message import DecodeError
 
 from meshkeeper_proto.errors import InvalidConfigError
 from meshkeeper_proto.limits import MAX_MESSAGE_BYTES
-from meshkeeper_proto.transport.dialing import Dialer
+from meshkeeper_proto.protocol.bundles import bundle
+from meshkeeper_proto.transport.dialing import BUNDLES_METADATA, Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 
@@ -34,6 +35,9 @@ BATCH_BYTES = 1 << 20
 RETURN_SECONDS = 0.2
 ACCEPT_SECONDS = 0.5
 FLUSH_SECONDS = 2.0
+# Far less than the coordinator then takes for each rank, so a large job only gains by it.
+LINGER_SECONDS_PER_RANK = 5e-6
+SHORTEST_LINGER_SECONDS, LONGEST_LINGER_SECONDS = 0.001, 0.05
 
 Message = TypeVar("Message", pb.WorkerMessage, pb.CoordinatorMessage)
 
@@ -63,11 +67,15 @@ class _Queue(Generic[Message]):
             self._drained.clear()
             await self._drained.wait()
 
-    async def take(self) -> list[Message]:
-        """All that has gathered, up to one batch. Empty once the queue is closed and drained."""
+    async def wait(self) -> None:
+        """Until it has a message, or is closed."""
         while not self._messages and not self._closed:
             self._filled.clear()
             await self._filled.wait()
+
+    async def take(self) -> list[Message]:
+        """All that has gathered, up to one batch. Empty once the queue is closed and drained."""
+        await self.wait()
         batch: list[Message] = []
         taken = 0
         while self._messages and (not batch or taken + self._messages[0][1] <= BATCH_BYTES):
@@ -98,6 +106,8 @@ class _Upstream:
         self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._vanished: dict[_Inbox, asyncio.TimerHandle] = {}
         self._progress = ProgressFolder(self._send_progress)
+        self._world_size = 0
+        """Of the latest Hello."""
 
     def end(self, ending: Ending) -> None:
         if not self.ended.done():
@@ -113,12 +123,27 @@ class _Upstream:
                 self._progress.add(message, len(self.routes))
                 continue
             if message.HasField("hello"):
-                route = _Route(inbox, message.hello.epoch)
+                route, self._world_size = (
+                    _Route(inbox, message.hello.epoch),
+                    message.hello.world_size,
+                )
                 if route.epoch >= self.routes.get(message.worker, route).epoch:
                     self.routes[message.worker] = route
             elif message.HasField("goodbye"):
                 self.routes.pop(message.worker, None)
             self.outbox.put(message)
+
+    async def gather(self) -> list[pb.WorkerMessage]:
+        """The next batch.
+
+        A batch costs the coordinator more than a message does, and a node's workers speak a few
+        milliseconds apart. So in a large job, the first one's message waits for the others'.
+        """
+        await self.outbox.wait()
+        linger = min(self._world_size * LINGER_SECONDS_PER_RANK, LONGEST_LINGER_SECONDS)
+        if linger >= SHORTEST_LINGER_SECONDS and self.outbox.size < BATCH_BYTES // 2:
+            await asyncio.sleep(linger)
+        return await self.outbox.take()
 
     def _send_progress(self, messages: list[pb.WorkerMessage]) -> None:
         """Behind a slow coordinator it is dropped, so that it never holds up a request."""
@@ -257,10 +282,13 @@ async def _write_local(context: Context, inbox: _Inbox) -> None:
 async def _write_upstream(call: _Call, upstream: _Upstream) -> None:
     # A write that races with a refusal or a redirect makes grpc.aio report "Internal error"
     # instead, so first let the coordinator answer: with those, or with its headers.
-    await asyncio.wait([asyncio.create_task(call.initial_metadata())], timeout=ACCEPT_SECONDS)
+    headers = asyncio.create_task(call.initial_metadata())
+    await asyncio.wait([headers], timeout=ACCEPT_SECONDS)
     # A write fails when the call has, and the reading side gets its status.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        while messages := await upstream.outbox.take():
+        while messages := await upstream.gather():
+            if headers.done() and headers.result().get(BUNDLES_METADATA):
+                messages = bundle(messages)
             await call.write(pb.WorkerBatch(messages=messages))
         await call.done_writing()
 

@@ -17,7 +17,9 @@ from meshkeeper_proto.model import ranks as rank_lists
 from meshkeeper_proto.model.mesh import Dim, Mesh
 from meshkeeper_proto.protocol import codec, wire
 from meshkeeper_proto.protocol import messages as m
+from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.protocol.links import LinkPhase, LinkState
+from meshkeeper_proto.protocol.reader import WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.core import names, remains
 from meshkeeper_server.core.coordinator import Coordinator
@@ -333,6 +335,92 @@ def test_answers_to_a_job_that_is_behind_share_a_write():
         assert written == [8, 3]
 
     asyncio.run(story())
+
+
+def test_a_mesh_s_grants_leave_together_while_its_job_is_behind():
+    async def story(door):
+        written, pacer, clock = [], Pacer(), itertools.count(0, 60)
+
+        async def write(batch):
+            written.append([message.WhichOneof("body") for message in batch.messages])
+
+        async def hear(stream, message):
+            now = next(clock)
+            await door.intake.receive(
+                stream, pb.WorkerBatch(messages=[message]).SerializeToString()
+            )
+            door.core.on_tick(now, behind={"job"})
+            for effects in door.core.take_effects().values():
+                for send in effects.sends:
+                    send[0].send(send)
+                    pacer.gather({send[0]: None}, now)
+            pacer.on_tick(now + 30, any_behind=True)
+            await asyncio.sleep(0)
+
+        early, late = WorkStream(None, write), door.stream()
+        await door.send(early, hello("job", 0, 2))
+        await door.send(late, hello("job", 1, 2))
+        for request, lane in enumerate("ab", 2):
+            own, both = identity((0, [], []), lane=lane), identity((0, [2], [1]), lane=lane)
+            asked = pb.Acquire(request=request, wants=[{"identity": own}, {"identity": both}])
+            await hear(early, pb.WorkerMessage(worker=1, acquire=asked))
+            assert written == []
+            if lane == "a":
+                await hear(late, acquire([(0, [2], [1])], lane, worker=2))
+                assert written.pop() == ["grants", "grants"]
+        await hear(early, pb.WorkerMessage(worker=1, inquire=pb.Inquire(request=3)))
+        assert written == [["grants", "waiting"]]
+
+    asyncio.run(story(Door()))
+
+
+def test_a_bundle_is_read_once_and_each_of_its_workers_is_heard(monkeypatch):
+    async def story(door):
+        stream, read = door.stream(), []
+        plain = WorkerReader.read
+        monkeypatch.setattr(WorkerReader, "read", lambda *a, **k: read.append(1) or plain(*a, **k))
+        await door.send(stream, *bundle(hello("job", rank, 8) for rank in range(8)))
+        pairs = (acquire([(rank % 4, [2], [4])], [0], rank + 1) for rank in range(8))
+        await door.send(stream, *bundle(pairs))
+        groups = door.core.active["job"].generation.groups.values()
+        assert [(list(g.members), g.building) for g in groups] == [
+            ([r, r + 4], 2) for r in range(4)
+        ]
+        assert len(read) == 2
+
+    asyncio.run(story(Door()))
+
+
+def test_an_error_in_a_bundle_reaches_only_its_own_worker():
+    async def story(door):
+        failed = []
+
+        async def write(batch):
+            failed.extend((each.worker, each.failure.error.message) for each in batch.messages)
+
+        stream = WorkStream(None, write)
+        await door.send(stream, *bundle(hello("job", rank, 2) for rank in (5, 0, 7, 1)))
+        await door.send(stream, *bundle(acquire([(0, [2], [1])], [0], w) for w in (6, 1, 8, 2)))
+        assert [worker for worker, _ in failed] == [6, 8, 6, 8]
+        assert "rank 7 can't be part of a world of 2" in failed[1][1]
+        assert "must say Hello" in failed[3][1]
+        assert [group.building for group in door.core.active["job"].generation.groups.values()] == [
+            2
+        ]
+
+    asyncio.run(story(Door()))
+
+
+def test_a_bundle_s_long_lists_are_worked_out_beside_the_loop(work):
+    async def story(door):
+        stream = await door.join("large", 20_000)
+        halves = (acquire([(rank, [10_000], [2])], [0], rank + 1) for rank in range(2))
+        [merged] = bundle(halves)
+        await door.send(stream, merged)
+        assert len(door.core.active["large"].generation.groups) == 2
+
+    asyncio.run(story(Door()))
+    assert work == {"beside it": 20_000}
 
 
 def test_a_cycle_is_sought_once_its_job_has_caught_up():

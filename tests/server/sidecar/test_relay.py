@@ -1,5 +1,6 @@
 """What crosses a sidecar, seen from both ends of the wire."""
 
+import asyncio
 import queue
 import signal
 import threading
@@ -8,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from meshkeeper_proto.transport.dialing import ERROR_METADATA, LEADER_METADATA
+from meshkeeper_proto.transport.dialing import BUNDLES_METADATA, ERROR_METADATA, LEADER_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1 import meshkeeper_pb2_grpc as rpc
+from meshkeeper_server.sidecar import relay as relays
 from tests.support.waiting import wait_until
 
 
@@ -22,6 +24,7 @@ class Upstream(rpc.CoordinatorServicer):
         self.tokens = []
         self.ended = 0
         self.refusal = None
+        self.headers = ()
         self._answers = None
         self.server = grpc.server(ThreadPoolExecutor(8))
         rpc.add_CoordinatorServicer_to_server(self, self.server)
@@ -34,7 +37,7 @@ class Upstream(rpc.CoordinatorServicer):
             code, details, metadata = self.refusal
             context.set_trailing_metadata(metadata)
             context.abort(code, details)
-        context.send_initial_metadata(())
+        context.send_initial_metadata(self.headers)
         answers = self._answers = queue.Queue()
         threading.Thread(target=self._record, args=(requests, answers), daemon=True).start()
         return iter(answers.get, None)
@@ -117,6 +120,36 @@ def test_workers_share_one_stream_and_get_only_their_own_answers(upstream, sidec
     assert second.read() == [(2, "b"), (3, "c")]
     assert upstream.tokens == ["Bearer secret"]
     assert relay.metric("meshkeeper_sidecar_workers") == 3
+
+
+@pytest.mark.parametrize("takes_bundles", [True, False])
+def test_only_a_coordinator_that_takes_bundles_is_sent_them(upstream, sidecar, takes_bundles):
+    upstream.headers = ((BUNDLES_METADATA, "1"),) if takes_bundles else ()
+    local = Local(sidecar(upstream.address), hello(9))
+    upstream.receive(1)
+    upstream.answer((9, "the headers came before this"))
+    local.read()
+    local.send(hello(1), hello(2), hello(3))
+    upstream.receive(2)
+    heard = [[message.worker, *message.others.workers] for message in upstream.messages[1:]]
+    assert heard == ([[1, 2, 3]] if takes_bundles else [[1], [2], [3]])
+
+
+@pytest.mark.parametrize(("world_size", "pauses"), [(8, []), (2000, [0.01]), (131_072, [0.05])])
+def test_in_a_large_job_a_message_waits_for_the_node_s_others(monkeypatch, world_size, pauses):
+    async def story():
+        line, paused = relays._Upstream(), []
+
+        async def pause(seconds):
+            paused.append(seconds)
+            line.send([hello(2)], relays._Queue())
+
+        monkeypatch.setattr(relays.asyncio, "sleep", pause)
+        line.send([pb.WorkerMessage(worker=1, hello={"world_size": world_size})], relays._Queue())
+        assert len(await line.gather()) == 1 + len(pauses)
+        assert paused == pytest.approx(pauses)
+
+    asyncio.run(story())
 
 
 def test_a_burst_arrives_in_order_and_in_fewer_batches(upstream, sidecar):
