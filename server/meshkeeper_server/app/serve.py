@@ -28,7 +28,7 @@ from ..rpc.refusals import TokenGate
 from ..rpc.service import Service, handlers
 from ..store import LeadershipLostError, Store, open_store
 from .options import Options
-from .resources import collect_garbage, favour_the_event_loop, raise_descriptor_limit
+from .resources import collect_garbage, favour_the_event_loop, raise_descriptor_limit, share_one_heap
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if warning := exposure(options):
         log.warning("%s", warning)
     raise_descriptor_limit()
+    share_one_heap()
     favour_the_event_loop()
     asyncio.run(_serve(options))
     return 0
