@@ -59,10 +59,10 @@ class Ballot:
     def vote(self, timeout: float) -> MeshkeeperError | None:
         """Wait for the outcome: None if the build stands, or the error of one that gave up."""
         self._store.set(_vote_key(self._place), "")
-        if self._store.add("ballot/votes", 1) == len(self._members):
-            return self._decide(_BUILT)
-        self._store.wait([_OUTCOME], timedelta(seconds=timeout))
-        return self._read(self._store.get(_OUTCOME))
+        if self._store.add("ballot/votes", 1) != len(self._members):
+            self._store.wait([_OUTCOME], timedelta(seconds=timeout))
+        # After the wait this only reads, in one round trip where `get` takes two.
+        return self._decide(_BUILT)
 
     def give_up(self, error: MeshkeeperError) -> MeshkeeperError | None:
         """Fail the build for all, unless it is decided already. Returns the outcome."""

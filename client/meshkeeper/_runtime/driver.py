@@ -25,6 +25,7 @@ from meshkeeper_proto.transport.dialing import Dialer
 
 from .._protocol import requests
 from .._protocol.session import Session
+from .background import Threads
 from .connection import Connection
 
 log = logging.getLogger("meshkeeper")
@@ -39,6 +40,8 @@ class Driver:
         self.lock = threading.RLock()
         """Enough for reading the session. To change it, use `changing`."""
         self.connection = Connection(session, dialer, self.lock, self._changed)
+        self.threads = Threads()
+        """For builds."""
         self._on_change = on_change
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._warnings: list[str] = []
@@ -57,11 +60,12 @@ class Driver:
     @contextmanager
     def while_waiting(self, work: Callable[[], object]) -> Iterator[None]:
         """Do `work` when a flow first waits for the coordinator, if one does."""
-        self._idle_work = [work]
+        self._idle_work.append(work)
         try:
             yield
         finally:
-            self._idle_work = []
+            with suppress(ValueError):
+                self._idle_work.remove(work)
 
     def wake(self) -> None:
         """Have the waiting thread look again. Safe from any thread, and from a signal handler."""

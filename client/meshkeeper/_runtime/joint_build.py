@@ -28,7 +28,7 @@ _STORE_ANSWER_SECONDS = 1.5
 
 @dataclass(eq=False)
 class JointBuild(Generic[Result]):
-    """It runs on a thread of its own, and its outcome is settled by a `Ballot`."""
+    """It runs on another thread, and its outcome is settled by a `Ballot`."""
 
     driver: Driver
     errors: BuildErrors
@@ -61,7 +61,9 @@ class JointBuild(Generic[Result]):
         task, device = None, devices.current()
         try:
             try:
-                task = running = Task(lambda: self._take_part(device), self.driver.wake)
+                task = running = Task(
+                    lambda: self._take_part(device), self.driver.wake, self.driver.threads
+                )
                 self.driver.wait_for(
                     lambda: running.done or self.stop(), self.timeout + _OVERTIME_SECONDS
                 )

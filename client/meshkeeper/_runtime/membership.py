@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
@@ -186,7 +186,9 @@ class Membership:
                 held = self.registry.groups.get(want.identity.key)
                 if held and not self.usable(held):
                     self.registry.drop(held)
-        self._run(flow, caller, {want.identity.key: want for want in reversed(wants)})
+        builds = not all(self.session.holds(want.identity.key) for want in wants)
+        with self.driver.while_waiting(self.driver.threads.prepare) if builds else nullcontext():
+            self._run(flow, caller, {want.identity.key: want for want in reversed(wants)})
 
     def timeout_of(self, want: Want) -> float:
         return want.timeout or self._default_timeout

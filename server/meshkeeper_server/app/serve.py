@@ -28,7 +28,12 @@ from ..rpc.refusals import TokenGate
 from ..rpc.service import Service, handlers
 from ..store import LeadershipLostError, Store, open_store
 from .options import Options
-from .resources import collect_garbage, favour_the_event_loop, raise_descriptor_limit, share_one_heap
+from .resources import (
+    collect_garbage,
+    favour_the_event_loop,
+    raise_descriptor_limit,
+    share_one_heap,
+)
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ reads a counter for each merged group, which a peer raises when it has written s
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -41,6 +42,7 @@ class Messenger:
         self._rank = rank
         self._correspondents: dict[str, Correspondent] = {}
         self._due: set[str] = set()
+        self._added: set[str] = set()
         self._rounds = 0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -48,13 +50,16 @@ class Messenger:
 
     def add(self, correspondent: Correspondent) -> None:
         with self._changed:
+            if self._correspondents.get(correspondent.name) is correspondent:
+                return
             self._correspondents[correspondent.name] = correspondent
+            self._added.add(correspondent.name)
+            self._changed.notify_all()
             if self._thread is None and not self.failure:
                 self._thread = threading.Thread(
                     target=self._run, name="meshkeeper-guard", daemon=True
                 )
                 self._thread.start()
-        self.send(correspondent)
 
     def remove(self, correspondent: Correspondent) -> None:
         with self._changed:
@@ -102,16 +107,19 @@ class Messenger:
     def _poll(self, store: Store) -> None:
         store.add(_CLOSED, 0)
         heard: dict[str, bytes] = {}
-        last_news = time.monotonic()
+        last_news = -math.inf
         while True:
             with self._changed:
                 self._rounds += 1
                 self._changed.notify_all()
                 quiet = time.monotonic() - last_news
-                self._changed.wait_for(lambda: self._due or self.failure, self.pause(quiet))
+                self._changed.wait_for(
+                    lambda: self._due or self._added or self.failure, self.pause(quiet)
+                )
                 if self.failure:
                     return
-                due, self._due = self._due, set()
+                due, added = self._due, self._added
+                self._due, self._added = set(), set()
                 correspondents = dict(self._correspondents)
             if not correspondents:
                 continue
@@ -121,8 +129,10 @@ class Messenger:
             closed, *counts = store.multi_get([_CLOSED, *keys])
             before, heard = heard, dict(zip(correspondents, counts, strict=True))
             for name, correspondent in correspondents.items():
-                if name in due or heard[name] != before.get(name):
+                # Adding is no news: a set-up that merges many groups would be polled throughout.
+                if is_news := name in due or heard[name] != before.get(name, b"0"):
                     last_news = time.monotonic()
+                if is_news or name in added:
                     for rank in correspondent.exchange(store):
                         store.add(f"{name}/news/{rank}", 1)
             if closed != b"0":
