@@ -152,7 +152,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))
     add("--ranks-per-stream", type=_multiple_of(1), default=8, metavar="N", help="1: no sidecars")
     add("--streams-per-connection", type=_multiple_of(1), default=1, metavar="N")
-    add("--no-bundles", action="store_true", help="as sidecars before 0.3.0 send them")
+    add("--no-bundles", action="store_true", help="pass on each rank's messages as they are")
     add(
         "--repeats",
         type=_multiple_of(1),

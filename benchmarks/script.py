@@ -36,7 +36,7 @@ class Wiring:
     ranks_per_stream: int = 8
     streams_per_connection: int = 1
     bundles: bool = True
-    """False for sidecars before 0.3.0, which pass on each rank's messages as they are."""
+    """False for an older sidecar, which passes on each rank's messages as they are."""
 
     def relay(self, batch: bytes) -> bytes:
         """What a sidecar makes of its ranks' messages."""

@@ -21,6 +21,7 @@ from . import (
     names,
     presence,
     review,
+    snapshot,
     suspects,
     timeline,
     waits,
@@ -33,7 +34,7 @@ from .links.state import Directory
 from .quotas import Ledger
 from .remains import Remains
 from .state import Effects, Job, Quota, Stream, Timing, Worker
-from .steps import Steps, advance
+from .steps import Steps, advance, finish
 from .templates import Templates
 from .watching.watches import Watches
 from .wording import errors, lines
@@ -88,6 +89,13 @@ class Coordinator:
                     raise
                 # Without its traceback, a kept error doesn't keep frames and their jobs alive.
                 job.refuse(worker, message.request, error.with_traceback(None))
+
+    def prepare_for(self, stream: Stream, worker_id: int, hello: m.Hello, now: float) -> None:
+        """A worker's first Hello may open a huge generation. This does that first, in steps."""
+        record = self.records.get(hello.claim.job)
+        if record and (record.roster or hello.generation) and _allows(stream.scope, record.name):
+            job = self._job(record.name, now)
+            self._contain(job, Job.do, presence.take_up(job, worker_id, hello))
 
     def on_disconnect(self, stream: Stream, now: float) -> None:
         while stream.workers:
@@ -173,7 +181,7 @@ class Coordinator:
         self._touched.pop(record.name, None)
         self.unfinished.discard(record.name)
         if record.roster and record.activity and record.activity.running:
-            presence.reopen(job, record.roster)
+            finish(presence.reopen(job, record.roster))
         if old or job.in_use:
             self._file(job)
         elif record.activity:
@@ -223,6 +231,12 @@ class Coordinator:
         job.now = now
         return job
 
+    def work_out_waits(self, name: str, now: float) -> None:
+        """As an event, in steps, so that a reading of its status soon after finds that done."""
+        if name in self.active:
+            job = self._job(name, now)
+            self._contain(job, Job.do, snapshot.work_out_waits(job))
+
     def directory(self, now: float, only_to_read: bool = False) -> Directory:
         def find(name: str) -> Job | None:
             job = self._peek(name) if only_to_read else self.find(name)
@@ -240,8 +254,11 @@ class Coordinator:
         self, job: Job, now: Callable[[], float], scope: Container[str] | None
     ) -> Steps[LinkedHang | None]:
         """The caller lets time pass between the steps, so that workers can answer."""
-        follower = Follower(job, scope, lambda: self.directory(now()), self.links, self._watches)
-        return follower.follow()
+
+        def jobs() -> Directory:
+            return self.directory(now(), only_to_read=True)
+
+        return Follower(job, scope, jobs, self.links, self._watches).follow()
 
     def mesh(self, name: str, scope: Container[str] | None = None) -> MeshVersion:
         """The latest version."""
@@ -290,7 +307,9 @@ class Coordinator:
         job.write(DropMesh(name))
 
     def delete_job(self, name: str, now: float, scope: Container[str] | None = None) -> None:
-        if self.view(name, now, scope).in_use:
+        job = self.view(name, now, scope)
+        is_opening = job.unfinished and job.record.activity and job.record.activity.running
+        if job.in_use or is_opening:
             raise errors.job_in_use(name)
         job = self._job(name, now)
         forget_links_of(self.directory(now), job.record)
@@ -337,7 +356,7 @@ class Coordinator:
             worker.changed_at = job.now
             presence.on_goodbye(job, worker, message.died)
         elif isinstance(message, m.Inquire):
-            _on_inquire(job, worker, message)
+            job.do(_on_inquire(job, worker, message))
         elif isinstance(message, LinkState):
             self.links.on_state(self.directory(job.now), job, worker, message)
         elif isinstance(message, m.Crash) and generation:
@@ -415,20 +434,20 @@ def _dismissing_on_error(
         job.effects.sends.append((stream, worker_id, failure))
 
 
-def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> None:
+def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> Steps[None]:
     if worker.offer and worker.offer.request == inquire.request and inquire.withdraw:
         worker.offer, job.unreviewed = None, True
     elif worker.join and worker.join.request == inquire.request:
         if inquire.withdraw:
-            job.do(joining.withdraw(job, worker))
+            yield from joining.withdraw(job, worker)
         else:
-            text = lines.progress(job.name, waits.of_joiner(job, worker))
+            text = lines.progress(job.name, (yield from waits.of_joiner(job, worker)))
             job.send(worker, m.Waiting(inquire.request, text))
     elif worker.generation and worker.request and worker.request.id == inquire.request:
         if inquire.withdraw:
-            deadlock.withdraw(job, worker.generation, worker)
+            yield from deadlock.withdraw(job, worker.generation, worker)
         else:
-            wait = waits.for_group(job, worker.generation, worker.request.head)
+            wait = yield from waits.for_group(job, worker.generation, worker.request.head)
             job.send(worker, m.Waiting(inquire.request, lines.progress(job.name, wait)))
 
 

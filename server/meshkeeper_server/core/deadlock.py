@@ -38,11 +38,11 @@ def review(job: Job, generation: Generation) -> Steps[int]:
     return len(generation.open) + sum(len(group.members) for group in awaited)
 
 
-def withdraw(job: Job, generation: Generation, worker: Worker) -> None:
+def withdraw(job: Job, generation: Generation, worker: Worker) -> Steps[None]:
     """End a request whose deadline has passed."""
     assert worker.request
     group, waited = worker.request.head, job.now - worker.request.since
-    wait = waits.for_group(job, generation, group)
+    wait = yield from waits.for_group(job, generation, group)
     # A timeout can be shorter than a lost member's grace.
     gone = tuple(rank for rank in wait.culprits if rank in generation.gone)
     wait = replace(wait, culprits=gone or wait.culprits)

@@ -51,16 +51,16 @@ def withdraw(job: Job, worker: Worker) -> Steps[None]:
     if (yield from _form_if_complete(job, waits.lobby_of(job, worker))) and worker.join is None:
         return
     assert worker.join
-    wait = waits.of_joiner(job, worker)
+    wait = yield from waits.of_joiner(job, worker)
     if isinstance(wait, JoinWait):
         job.lobbies[worker.launch].gave_up.add(worker.claim.rank)
     error = errors.join_timed_out(job.name, job.now - worker.since, wait)
     job.refuse(worker, worker.join.request, error)
-    _remember_lobby(job, worker.launch)
+    yield from _remember_lobby(job, worker.launch)
     leave(job, worker)
 
 
-def _remember_lobby(job: Job, theirs: Launch) -> None:
+def _remember_lobby(job: Job, theirs: Launch) -> Steps[None]:
     """Keep a launch that is giving up in the errors of the launches that wait beside it.
 
     Ranks that were started with differing settings time out one after another. The last of them
@@ -69,7 +69,7 @@ def _remember_lobby(job: Job, theirs: Launch) -> None:
     for ours, lobby in job.lobbies.items():
         seen = lobby.others_seen
         if ours != theirs and theirs not in seen and len(seen) < SAMPLE_SIZE:
-            seen[theirs] = replace(waits.lobby_status(job, theirs), gave_up=True)
+            seen[theirs] = replace((yield from waits.lobby_status(job, theirs)), gave_up=True)
 
 
 def review(job: Job) -> Steps[int]:
@@ -86,8 +86,7 @@ def _form_if_complete(job: Job, launch: Launch) -> Steps[bool]:
     is_elastic = job.generation and job.generation.elastic and job.lobbies[launch].survivors
     if is_elastic or not roster.may_be_complete(launch, job.lobbies):
         return False
-    choice = roster.choose(launch, job.lobbies, job.generation)
-    yield launch.world_size
+    choice = yield from roster.choose(launch, job.lobbies, job.generation)
     if choice.complete:
         yield from form(job, launch, list(choice.workers))
     return choice.complete
@@ -174,6 +173,8 @@ def form(
     if old and formed.recovered:
         held = {key for key, group in old.groups.items() if group.live or group.orphaned}
         generation.inherited = old.inherited | held
+    elif old:
+        job.ended = old
 
 
 def _seats_all(lobby: Lobby, workers: Sequence[Worker]) -> Steps[bool]:

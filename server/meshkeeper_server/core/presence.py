@@ -10,7 +10,7 @@ from .elastic import resizing, spares
 from .events import Event, EventKind
 from .lifecycle import Change, Presence, Stage
 from .state import Generation, Job, Stream, Worker
-from .steps import SEND_COST, Steps, collect
+from .steps import SEND_COST, Steps, collect, finish
 from .wording import errors
 
 CROWD = 1024
@@ -19,34 +19,38 @@ CROWD = 1024
 _SIDECAR_DELAY = 0.25
 
 
-def reopen(job: Job, roster: Roster) -> Generation:
+def reopen(job: Job, roster: Roster) -> Steps[None]:
     """Take up a stored generation. Its workers all look disconnected until they say Hello."""
     size = len(roster.workers)
     ids = roster.run_id, roster.launch_id
-    seats = [
-        Worker(id_, Claim(job.name, rank, size, host, pid, *ids), job, Presence.DISCONNECTED)
-        for rank, (id_, host, pid) in enumerate(
-            zip(roster.workers, roster.hosts, roster.pids, strict=True)
-        )
-    ]
-    generation = job.generation = Generation(
-        roster,
-        seats,
-        disconnected=dict.fromkeys(range(size), job.now),
-        patient_until=job.now + job.timing.takeover_grace,
-    )
-    for seat in seats:
-        seat.generation = generation
-    for seat in seats:
-        if seat.id == EVICTED_WORKER:
-            remove_evicted(job, generation, seat)
-    return generation
+    generation, evicted = Generation(roster, []), []
+    stored = zip(roster.workers, roster.hosts, roster.pids, strict=True)
+    for rank, (id_, host, pid) in enumerate(stored):
+        seat = Worker(id_, Claim(job.name, rank, size, host, pid, *ids), job, Presence.DISCONNECTED)
+        seat.generation, generation.disconnected[rank] = generation, job.now
+        generation.seats.append(seat)
+        if id_ == EVICTED_WORKER:
+            evicted.append(seat)
+        yield 3
+    job.generation = generation
+    generation.be_patient(job.now + job.timing.takeover_grace)
+    for seat in evicted:
+        remove_evicted(job, generation, seat)
+
+
+def take_up(job: Job, worker_id: int, hello: Hello) -> Steps[None]:
+    """Open the generation that a worker has a seat in, if it isn't open."""
+    roster = job.record.roster
+    if _is_ahead_of_the_store(job, hello):
+        yield from _resume(job, hello)
+    elif roster and not job.generation and _listed_rank(roster, worker_id, hello) is not None:
+        job.write(Activity(True, job.now))
+        yield from reopen(job, roster)
 
 
 def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Steps[Worker | None]:
     """Attach a worker and take its state. Returns it if it now wants to enter a lobby."""
-    if _is_ahead_of_the_store(job, hello):
-        _resume(job, hello)
+    finish(take_up(job, worker_id, hello))
     worker = _find(job, worker_id, hello)
     if hello.epoch <= worker.epoch:
         return None
@@ -198,7 +202,7 @@ def _is_ahead_of_the_store(job: Job, hello: Hello) -> bool:
     )
 
 
-def _resume(job: Job, hello: Hello) -> None:
+def _resume(job: Job, hello: Hello) -> Steps[None]:
     """Take up a generation on one worker's word. The others prove their seats by its id."""
     claim, size = hello.claim, hello.claim.world_size
     unknown = (UNKNOWN_WORKER,) * size, ("unknown",) * size, (0,) * size
@@ -207,15 +211,13 @@ def _resume(job: Job, hello: Hello) -> None:
     for write in (DropPins(), roster, Activity(True, job.now)):
         job.write(write)
     job.note(EventKind.ADOPTED)
-    reopen(job, roster)
+    yield from reopen(job, roster)
 
 
 def _find(job: Job, worker_id: int, hello: Hello) -> Worker:
-    roster = job.record.roster
-    if roster and (rank := _listed_rank(roster, worker_id, hello)) is not None:
-        if job.generation is None:
-            job.write(Activity(True, job.now))
-        seat = (job.generation or reopen(job, roster)).seats[rank]
+    roster, generation = job.record.roster, job.generation
+    if roster and generation and (rank := _listed_rank(roster, worker_id, hello)) is not None:
+        seat = generation.seats[rank]
         if seat.id in (worker_id, UNKNOWN_WORKER):
             if earlier := job.newcomers.get(worker_id):  # It was dismissed before the resume.
                 _detach(job, earlier)

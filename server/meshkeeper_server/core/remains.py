@@ -39,8 +39,9 @@ class Remains:
             elif generation.seats:
                 worker = generation.seats.pop()
                 generation.gone.pop(len(generation.seats), None)
-                worker.generation = worker.request = worker.failed = None
-                worker.groups = {}
+                if worker.generation is generation:  # It may have a seat in the next one.
+                    worker.generation = worker.request = worker.failed = None
+                    worker.groups = {}
             else:
                 self._generations.popleft()
                 return

@@ -13,7 +13,7 @@ from itertools import chain
 
 from . import timeline, waits
 from .diagnosis import Diagnosis, Verdict
-from .state import Generation, Job, Recovery, Worker
+from .state import Generation, Group, Job, Recovery, Worker
 from .status import (
     SAMPLE_SIZE,
     Counts,
@@ -24,7 +24,7 @@ from .status import (
     RecoveryStatus,
     Sample,
 )
-from .steps import Steps, collect, ordered
+from .steps import Steps, collect, finish, ordered
 
 
 @dataclass(slots=True)
@@ -45,22 +45,34 @@ def status_of(job: Job, with_waits: bool = False) -> Steps[JobStatus]:
             return status
 
 
+def work_out_waits(job: Job) -> Steps[None]:
+    """Those that a status shows. `waits` keeps a large job's for a moment."""
+    for launch in list(job.lobbies)[:SAMPLE_SIZE]:
+        yield from waits.for_lobby(job, launch)
+    for group in _awaited(job.generation)[:SAMPLE_SIZE]:
+        assert job.generation
+        yield from waits.for_group(job, job.generation, group)
+
+
+def _awaited(generation: Generation | None) -> list[Group]:
+    return [group for group in generation.open if group.waiting] if generation else []
+
+
 def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[JobStatus]:
     def can_explain() -> bool:
         return with_waits and not job.unfinished and job.generation is generation
 
     record, history = job.record, job.history
     launches, join_waits, group_waits = list(job.lobbies), list[JoinWait](), list[GroupWait]()
-    awaited = (
-        [group for group in generation.open if group.waiting] if generation and with_waits else []
-    )
+    awaited = _awaited(generation) if with_waits else []
+    # The job may change between two of these steps, so each wait is worked out in one.
     for launch in launches[:SAMPLE_SIZE]:
         if can_explain() and launch in job.lobbies:
-            join_waits.append(waits.for_lobby(job, launch))
+            join_waits.append(finish(waits.for_lobby(job, launch)))
             yield launch.world_size
     for group in awaited[:SAMPLE_SIZE]:
         if can_explain() and generation and group.waiting:
-            group_waits.append(waits.for_group(job, generation, group))
+            group_waits.append(finish(waits.for_group(job, generation, group)))
             yield len(group.members)
     census = yield from _count(job, generation)
     recovery = None

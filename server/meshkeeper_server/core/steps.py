@@ -32,10 +32,26 @@ def advance(steps: Steps[None], budget: int = TICK_BUDGET) -> bool:
     return False
 
 
+def pieces(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """For a loop that yields once for each piece, since a yield costs as much as a small item."""
+    rest = iter(items)
+    while piece := list(islice(rest, _PIECE)):
+        yield piece
+
+
+def those(items: Iterable[Item], test: Callable[[Item], object]) -> Steps[list[Item]]:
+    """As `filter`, for a test that takes about a microsecond."""
+    passed: list[Item] = []
+    for piece in pieces(items):
+        passed += filter(test, piece)
+        yield len(piece)
+    return passed
+
+
 def collect(items: Iterable[Item]) -> Steps[tuple[Item, ...]]:
     """For items that take under a microsecond each."""
-    rest, collected = iter(items), list[Item]()
-    while piece := list(islice(rest, _PIECE)):
+    collected: list[Item] = []
+    for piece in pieces(items):
         collected += piece
         yield len(piece)
     return tuple(collected)
@@ -43,11 +59,11 @@ def collect(items: Iterable[Item]) -> Steps[tuple[Item, ...]]:
 
 def ordered(items: Iterable[Item], key: Callable[[Item], Any]) -> Steps[Iterator[Item]]:
     """As `sorted`, of the items as they are now. The pieces are merged as the result is read."""
-    rest, pieces = iter(list(items)), []
-    while piece := sorted(islice(rest, _PIECE), key=key):
-        pieces.append(piece)
+    runs = []
+    for piece in pieces(list(items)):
+        runs.append(sorted(piece, key=key))
         yield 2 * len(piece)
-    return heapq.merge(*pieces, key=key)
+    return heapq.merge(*runs, key=key)
 
 
 def finish(steps: Steps[Result]) -> Result:

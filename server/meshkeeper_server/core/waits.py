@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR
@@ -13,6 +13,7 @@ from meshkeeper_proto.protocol.messages import Claim, Phase
 from . import roster
 from .state import Generation, Group, Job, Worker
 from .status import (
+    SAMPLE_SIZE,
     Absentee,
     Ask,
     GroupWait,
@@ -23,6 +24,7 @@ from .status import (
     Sample,
     sample,
 )
+from .steps import Steps, collect, those
 
 Answer = TypeVar("Answer")
 
@@ -58,44 +60,54 @@ def _absentee(worker: Worker, group: Group | None) -> Absentee:
 # ---- For a group
 
 
-def for_group(job: Job, generation: Generation, group: Group) -> GroupWait:
-    return _cached(job, group, len(group.members), lambda: _for_group(generation, group))
+def for_group(job: Job, generation: Generation, group: Group) -> Steps[GroupWait]:
+    return _cached(job, group, len(group.members), _for_group(generation, group))
 
 
-def _for_group(generation: Generation, group: Group) -> GroupWait:
-    missing = _missing_members(generation, group) or [
-        generation.seats[rank] for rank in group.members if rank not in group.waiting
-    ]
-    behind = _root_causes(generation, group, missing)
-    culprits = [*(worker for worker in missing if _awaited(worker) is None), *behind] or missing
+def _for_group(generation: Generation, group: Group) -> Steps[GroupWait]:
+    missing = (yield from _missing_members(generation, group)) or (
+        yield from those(_members(generation, group), lambda w: w.claim.rank not in group.waiting)
+    )
+    behind = yield from _root_causes(generation, group, missing)
+    idle = yield from those(missing, lambda worker: _awaited(worker) is None)
     return GroupWait(
         group.identity,
         first_ask(group),
         absentees(missing, group),
         sample((_absentee(*pair) for pair in behind.items()), len(behind)).first,
-        ranks_of(culprits),
+        ranks_of([*idle, *behind] or missing),
     )
 
 
-def _missing_members(generation: Generation, group: Group) -> list[Worker]:
+def _members(generation: Generation, group: Group) -> Iterable[Worker]:
+    return map(generation.seats.__getitem__, group.members)
+
+
+def _missing_members(generation: Generation, group: Group) -> Steps[list[Worker]]:
     """Leaves out those who asked and gave up: they aren't the cause."""
-    absent = (generation.seats[rank] for rank in group.members if rank not in group.waiting)
-    return [w for w in absent if not (w.failed and w.failed.groups[0] is group)]
+
+    def is_missing(worker: Worker) -> bool:
+        gave_up = worker.failed and worker.failed.groups[0] is group
+        return not gave_up and worker.claim.rank not in group.waiting
+
+    return those(_members(generation, group), is_missing)
 
 
 def _root_causes(
     generation: Generation, group: Group, missing: Sequence[Worker]
-) -> dict[Worker, Group]:
+) -> Steps[dict[Worker, Group]]:
     """Follow members that wait for other groups, to the workers who hold those groups up."""
     seen_groups, seen_workers = {group}, set(missing)
     queue = deque(missing)
     found: dict[Worker, Group] = {}
     while queue and len(found) < MAX_RANKS_PER_ERROR and len(seen_groups) < _MOST_GROUPS_FOLLOWED:
+        yield 1
         awaited = _awaited(queue.popleft())
         if awaited is None or awaited in seen_groups:
             continue
         seen_groups.add(awaited)
-        for worker in _missing_members(generation, awaited):
+        for worker in (yield from _missing_members(generation, awaited)):
+            yield 1
             if worker not in seen_workers:
                 seen_workers.add(worker)
                 queue.append(worker)
@@ -113,12 +125,14 @@ def _awaited(worker: Worker) -> Group | None:
 # ---- To join
 
 
-def of_joiner(job: Job, worker: Worker) -> RankWait | JoinWait:
+def of_joiner(job: Job, worker: Worker) -> Steps[RankWait | JoinWait]:
     """What one worker in a lobby is waiting for."""
     launch = worker.launch
     if rival := _rival(job, worker):
-        return RankWait(worker.claim, launch, rival.claim, _running_launch(job, launch))
-    return for_lobby(job, lobby_of(job, worker))
+        return RankWait(
+            worker.claim, launch, rival.claim, (yield from _running_launch(job, launch))
+        )
+    return (yield from for_lobby(job, lobby_of(job, worker)))
 
 
 def lobby_of(job: Job, worker: Worker) -> Launch:
@@ -128,26 +142,35 @@ def lobby_of(job: Job, worker: Worker) -> Launch:
     return next(adopters, own)
 
 
-def for_lobby(job: Job, launch: Launch) -> JoinWait:
-    return _cached(job, launch, launch.world_size, lambda: _for_lobby(job, launch))
+def for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
+    return _cached(job, launch, launch.world_size, _for_lobby(job, launch))
 
 
-def _for_lobby(job: Job, launch: Launch) -> JoinWait:
+def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
     lobby, generation = job.lobbies[launch], job.generation
-    choice = roster.choose(launch, job.lobbies, generation)
-    running = _running_launch(job, launch)
-    holders = {seat.claim.rank: seat for seat in choice.still_running}
-    held = [(w, holders[w.claim.rank]) for w in choice.workers if w.claim.rank in holders]
-    rivals = [worker for pair in (*held, *choice.contested, *choice.split_nodes) for worker in pair]
+    choice = yield from roster.choose(launch, job.lobbies, generation)
+    running = yield from _running_launch(job, launch)
+    holders = dict((yield from collect((seat.claim.rank, seat) for seat in choice.still_running)))
+    blocked = yield from those(choice.workers, lambda worker: worker.claim.rank in holders)
+    held = yield from collect((worker, holders[worker.claim.rank]) for worker in blocked)
+    rivals = [*chain.from_iterable((*held, *choice.contested, *choice.split_nodes))]
     # Those who came and gave up aren't the cause, unless nothing else is.
-    missing = tuple(rank for rank in choice.unclaimed if rank not in lobby.gave_up)
+    missing = tuple((yield from those(choice.unclaimed, lambda rank: rank not in lobby.gave_up)))
     if not (missing or rivals or running):
         missing = tuple(choice.unclaimed)
     seats = generation.seats if generation else []
-    adopted = (worker for worker in choice.workers if worker.claim.rank not in lobby.claims)
-    taken_in = {launch, *(worker.launch for worker in itertools.islice(adopted, 1))}
+    old_seats = yield from collect(seats[rank] for rank in missing if rank < len(seats))
+    adopted = yield from those(choice.workers, lambda w: w.claim.rank not in lobby.claims)
+    taken_in = {launch, *(worker.launch for worker in adopted[:1])}
     others = [other for other in {**lobby.others_seen, **job.lobbies} if other not in taken_in]
+    shown = []
+    for other in others[:SAMPLE_SIZE]:
+        is_there = other in job.lobbies
+        shown.append(
+            (yield from lobby_status(job, other)) if is_there else lobby.others_seen[other]
+        )
     culprits = running.ranks if running else missing or ranks_of(rivals or choice.still_running)
+    elastic = yield from those(choice.workers, lambda worker: worker.terms)
     return JoinWait(
         launch,
         first=next(iter(lobby.claims.values()))[0].claim,
@@ -155,24 +178,20 @@ def _for_lobby(job: Job, launch: Launch) -> JoinWait:
         running_launch=running,
         generation=generation.roster.number if generation else 0,
         in_recovery=generation is not None and generation.recovery is not None,
-        old_seats=absentees([seats[rank] for rank in missing if rank < len(seats)]),
+        old_seats=absentees(old_seats),
         held=_pairs(held),
         contested=_pairs(choice.contested),
         split_nodes=_pairs(choice.split_nodes),
-        other_lobbies=sample(
-            (lobby_status(job, o) if o in job.lobbies else lobby.others_seen[o] for o in others),
-            len(others),
-        ),
+        other_lobbies=sample(shown, len(others)),
         culprits=culprits[:MAX_RANKS_PER_ERROR],
-        terms=next((worker.terms for worker in choice.workers if worker.terms), None),
+        terms=elastic[0].terms if elastic else None,
         spares=sum(worker.offer is not None for worker in job.spares.values()),
     )
 
 
-def lobby_status(job: Job, launch: Launch) -> LaunchStatus:
-    return _launch_status(
-        launch, [claimants[0] for claimants in job.lobbies[launch].claims.values()]
-    )
+def lobby_status(job: Job, launch: Launch) -> Steps[LaunchStatus]:
+    claims = job.lobbies[launch].claims
+    return _launch_status(launch, (claimants[0] for claimants in claims.values()))
 
 
 def _rival(job: Job, worker: Worker) -> Worker | None:
@@ -184,35 +203,39 @@ def _rival(job: Job, worker: Worker) -> Worker | None:
     return next((w for w in job.lobbies[worker.launch].claims[rank] if w is not worker), None)
 
 
-def _running_launch(job: Job, ours: Launch) -> LaunchStatus | None:
+def _running_launch(job: Job, ours: Launch) -> Steps[LaunchStatus | None]:
     """The live workers of the current generation, if they are known to be of another launch."""
     seats = job.generation.seats if job.generation else []
 
-    def find() -> LaunchStatus | None:
-        live = [seat for seat in seats if roster.holds_its_rank(seat)]
+    def find() -> Steps[LaunchStatus | None]:
+        live = yield from those(seats, roster.holds_its_rank)
         theirs = next((seat.launch for seat in live if seat.has_said_hello), ours)
-        return None if ours in (theirs, theirs.without_id()) else _launch_status(theirs, live)
+        if ours in (theirs, theirs.without_id()):
+            return None
+        return (yield from _launch_status(theirs, live))
 
-    return _cached(job, ("running", ours), len(seats), find)
+    return _cached(job, ("running", ours), len(seats), find())
 
 
-def _launch_status(launch: Launch, workers: Sequence[Worker]) -> LaunchStatus:
-    hosts = dict.fromkeys(worker.claim.host for worker in workers)
-    ranks = tuple(sorted(worker.claim.rank for worker in workers))
-    return LaunchStatus(launch, ranks, sample(hosts, len(hosts)))
+def _launch_status(launch: Launch, workers: Iterable[Worker]) -> Steps[LaunchStatus]:
+    claims = yield from collect(worker.claim for worker in workers)
+    hosts = dict.fromkeys((yield from collect(claim.host for claim in claims)))
+    ranks = yield from collect(claim.rank for claim in claims)
+    return LaunchStatus(launch, tuple(sorted(ranks)), sample(hosts, len(hosts)))
 
 
 def _pairs(pairs: Sequence[tuple[Worker, Worker]]) -> Sample[tuple[Claim, Claim]]:
     return sample(((one.claim, other.claim) for one, other in pairs), len(pairs))
 
 
-def _cached(job: Job, key: object, ranks: int, work_out: Callable[[], Answer]) -> Answer:
+def _cached(job: Job, key: object, ranks: int, work_out: Steps[Answer]) -> Steps[Answer]:
     """Every waiter of a huge group asks the same, and each answer takes a look at all of them."""
     if ranks < 256:
-        return work_out()
+        return (yield from work_out)
     known = job.recent_waits.get(key)
     if known is None or job.now >= known[0]:
+        found = yield from work_out
         job.recent_waits = {k: v for k, v in job.recent_waits.items() if v[0] > job.now}
-        known = job.recent_waits[key] = (job.now + ranks * _SECONDS_CACHED_PER_RANK, work_out())
+        known = job.recent_waits[key] = (job.now + ranks * _SECONDS_CACHED_PER_RANK, found)
     answer: Answer = known[1]
     return answer

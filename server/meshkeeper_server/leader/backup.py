@@ -32,6 +32,7 @@ async def export_jobs(term: Term, store: Store) -> bytes:
 async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]:
     """Add all of its jobs and templates, or none, and return their names. It may be repeated."""
     jobs, templates = await asyncio.to_thread(_read, data)
+    await term.at_rest(job.name for job in jobs)
     # Nothing is awaited from the check until the writes are queued, so they form one commit.
     stored = term.core.records
     new = [job for job in jobs if not _same(job, stored.get(job.name))]

@@ -166,6 +166,9 @@ class Intake:
             yield from self._finish(job, *message.definition.jobs)
         elif self._core.is_unfinished(job):
             yield from self._finish(job)
+        if worker is None and isinstance(message, m.Hello) and not stream.ended.done():
+            self._core.prepare_for(stream, worker_id, message, self._clock())
+            yield from self._finish(job)
         if not stream.ended.done():
             self._core.on_message(stream, worker_id, message, self._clock())
             self._on_change()

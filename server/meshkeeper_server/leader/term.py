@@ -107,6 +107,12 @@ class Term:
         while not (self._over or names.isdisjoint(self.core.unfinished)):
             await asyncio.sleep(_TICK_SECONDS / 10)
 
+    async def work_out_waits(self, name: str) -> None:
+        await self.at_rest([name])
+        self.core.work_out_waits(name, self.now())
+        self._flush()
+        await self.at_rest([name])
+
     async def read(
         self,
         names: Iterable[str],

@@ -143,7 +143,7 @@ class Service:
     async def DescribeJob(self, request: pb.NameRequest, context: Context) -> pb.JobDescription:
         async with self._call(context) as (term, caller):
             name = caller.require(check_job_name(request.name))
-            await term.at_rest([name])
+            await term.work_out_waits(name)
             links = term.core.links_of([name], term.now(), caller.scope)
             (status,) = await term.read([name], partial(status_of, with_waits=True), caller.scope)
             await term.settled({name})

@@ -8,6 +8,7 @@ import pytest
 
 from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError, RankLostError
 from meshkeeper_proto.protocol import messages as m
+from meshkeeper_server.core import waits
 from meshkeeper_server.core.snapshot import status_of
 from meshkeeper_server.core.state import Timing
 from meshkeeper_server.core.steps import finish, ordered
@@ -85,6 +86,62 @@ def test_failing_all_who_agree_on_a_mesh(story, everyone):
     failures = [failure for worker in (*workers, odd) for failure in worker.heard(m.Failure)]
     assert [type(failure.error) for failure in failures] == [MeshConflictError] * SIZE
     assert story.most < MOST_ANSWERS
+
+
+@pytest.fixture
+def steps_of(story):
+    """How many steps a worker's message takes."""
+
+    def count(worker, message):
+        story.core.on_message(worker.stream, worker.id, message, story.now)
+        steps = 1
+        while story.core.is_unfinished("job-42"):
+            story.core.carry_on("job-42", story.now)
+            steps += 1
+        story.take_effects()
+        return steps
+
+    return count
+
+
+@pytest.mark.parametrize("withdraw", [False, True])
+def test_saying_who_is_missing_from_a_lobby(story, steps_of, withdraw):
+    workers = [story.worker(rank, SIZE) for rank in range(SIZE - 1)]
+    for worker in workers:
+        worker.join()
+    assert steps_of(workers[0], m.Inquire(1, withdraw)) > 10
+    (answer,) = workers[0].heard()
+    assert f"rank {SIZE - 1}" in (str(answer.error) if withdraw else answer.explanation)
+
+
+@pytest.mark.parametrize("withdraw", [False, True])
+def test_saying_who_is_missing_from_a_group(story, steps_of, everyone, withdraw):
+    first = story.join(SIZE)[0]
+    first.send(m.Acquire(9, ((everyone, 0),)))
+    assert steps_of(first, m.Inquire(9, withdraw)) > 10
+    (answer,) = first.heard(m.Failure if withdraw else m.Waiting)
+    assert f"{SIZE - 1}" in (str(answer.error) if withdraw else answer.explanation)
+
+
+def test_a_status_finds_its_waits_worked_out(story, everyone, monkeypatch):
+    story.join(SIZE)[0].acquire(everyone)
+    story.core.work_out_waits("job-42", story.now)
+    assert story.core.is_unfinished("job-42")
+    story.settle()
+    monkeypatch.setattr(waits, "_missing_members", lambda *_: pytest.fail("it was done again"))
+    (wait,) = finish(status_of(story.job(), with_waits=True)).group_waits.first
+    assert wait.culprits[0] == 1
+
+
+def test_a_generation_that_is_replaced_is_taken_apart_and_its_survivors_are_not(story):
+    old = story.join(SIZE, store="node-0:1")
+    replaced = story.job().generation
+    for worker in old:
+        worker.send(m.Hello(9, worker.claim, worker.generation, True, join=m.Join(9)))
+    story.wait(2)
+    generation = story.job().generation
+    assert (generation.roster.number, replaced.seats) == (2, [])
+    assert all(seat.generation is generation for seat in generation.seats)
 
 
 def test_beginning_a_recovery(story):

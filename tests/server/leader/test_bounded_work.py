@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from meshkeeper_proto.errors import MeshNotFoundError
+from meshkeeper_proto.errors import MeshkeeperError, MeshNotFoundError
 from meshkeeper_proto.limits import MAX_WORLD_SIZE
 from meshkeeper_proto.model import identity as identities
 from meshkeeper_proto.model import ranks as rank_lists
@@ -215,6 +215,28 @@ def test_a_request_for_a_link_leaves_the_other_job_s_event_in_steps():
         wire.write_from_worker(1, LinkState(PAIR, 1, LinkPhase.ASKING, "", "hub:1"), asking)
         await door.intake.receive(engine, pb.WorkerBatch(messages=[asking]).SerializeToString())
         assert len(set(steps)) > 10
+
+    asyncio.run(story(Door()))
+
+
+def test_a_hello_from_a_huge_generation_that_the_store_has_lost_opens_it_in_steps():
+    async def story(door):
+        door.core.apply([mesh(dp=-1)], 0.0)
+        door.core.take_effects()
+        steps = []
+
+        def try_to_delete():
+            with pytest.raises(MeshkeeperError, match="job-42") as refused:
+                door.core.delete_job("job-42", 0.0)
+            steps.append(refused)
+
+        door.on_change = try_to_delete
+        returning = hello("job-42", 7, 30_000, generation="lost", generation_number=3)
+        returning.hello.ClearField("join")
+        await door.send(stream := door.stream(), returning)
+        seats = door.core.active["job-42"].generation.seats
+        assert (len(seats), seats[7].stream) == (30_000, stream)
+        assert len(steps) > 30
 
     asyncio.run(story(Door()))
 

@@ -39,8 +39,7 @@ def tell(job: Job, generation: Generation, worker: Worker) -> None:
 def _reform(job: Job, generation: Generation, launch: Launch) -> Steps[bool]:
     if len(generation.gone) + len(generation.disconnected) < len(generation.seats):
         return False
-    claims = roster.choose(launch, job.lobbies, generation)
-    yield launch.world_size
+    claims = yield from roster.choose(launch, job.lobbies, generation)
     survivors = [worker for worker in claims.workers if worker.generation is generation]
     if claims.still_running or not survivors:
         return False

@@ -190,6 +190,9 @@ class Follower:
             self._asked[number] = asked_at, stack
             if (seat := generation.seats[rank]).stream and seat.watched:
                 probe = Probe(generation.roster.id, _PROBE_ID, stack and self._may_see(name))
+                # Changing a job would first do all the rest of its current event, in one step.
+                while (job := self._jobs().find(name)) and job.unfinished:
+                    yield TICK_BUDGET
                 self._jobs().change(name).send(seat, probe)
                 awaited.append((name, rank))
             yield SEND_COST
