@@ -14,7 +14,7 @@ from meshkeeper_proto.transport.dialing import Credentials, Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from .processes import BenchmarkError, Child, Pipe
-from .script import GENERATION, Step, Wiring, as_sent, count_answers
+from .script import GENERATION, Step, Wiring, count_answers
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
 
@@ -28,7 +28,6 @@ class Crowd(Child):
     def __init__(
         self, nodes: list[list[Step]], wiring: Wiring, generation: str = "", echo: bool = False
     ) -> None:
-        nodes = nodes if echo else as_sent(nodes, wiring)
         super().__init__(_main, nodes, wiring.streams_per_connection, generation, echo)
         self.receive()
 

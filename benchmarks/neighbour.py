@@ -43,7 +43,7 @@ _REST_SECONDS = 4.0
 def measure(folder: Path, size: int, store: str, wiring: Wiring, repeats: int) -> list[Row]:
     """A lost lease would end every stream, and fail the run."""
     allow_connections(wiring.connections(size))
-    script = record(size, wiring.ranks_per_stream)
+    script = record(size, wiring)
     idle: list[Samples] = []
     busy: list[Samples] = []
     resting: list[float] = []

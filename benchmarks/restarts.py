@@ -17,7 +17,7 @@ _RESTARTS = 3
 
 def measure(folder: Path, size: int, wiring: Wiring) -> list[Row]:
     allow_connections(wiring.connections(size))
-    join = record(size, wiring.ranks_per_stream).join
+    join = record(size, wiring).join
     peaks = []
     with coordinator(folder, "SQLite") as server:
         for generation in range(1, _RESTARTS + 2):

@@ -46,7 +46,7 @@ def measure(
     allow_connections(max(wiring.connections(max(sizes)), min(max(sizes), LARGEST_BARRIER)))
     costs: Costs = defaultdict(lambda: defaultdict(list))
     for size in sorted(set(sizes)):
-        script = record(size, wiring.ranks_per_stream)
+        script = record(size, wiring)
         contenders = [ECHO, *stores, *([BARRIER] if size <= LARGEST_BARRIER else [])]
         for name in interleaved(contenders, repeats):
             if name in stores:
@@ -152,7 +152,7 @@ class _Leader(Server):
 
 
 def _echo(script: Script, wiring: Wiring) -> Cost:
-    with Child(echo.serve) as server, Crowd(script.join, wiring, echo=True) as crowd:
+    with Child(echo.serve) as server, Crowd(script.unbundled_join, wiring, echo=True) as crowd:
         address = server.receive()
         cost = _cost(server.pid, cpu_seconds(server.pid), crowd.play(address))
         crowd.check()

@@ -65,6 +65,7 @@ class Script:
 
     join: list[list[Step]]
     reconnect: list[list[Step]]
+    unbundled_join: list[list[Step]]
     groups: int
     """How many are live afterwards, the default group included."""
 
@@ -74,7 +75,8 @@ def count_answers(batch: pb.CoordinatorBatch) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def record(world_size: int, ranks_per_stream: int) -> Script:
+def record(world_size: int, wiring: Wiring) -> Script:
+    ranks_per_stream = wiring.ranks_per_stream
     fitted, ids = MESH.fit(world_size), random.Random(0)
     identify = functools.cache(lambda ranks: Identity(ranks, "nccl"))
     default = identify(Ranks.of(range(world_size)))
@@ -93,11 +95,11 @@ def record(world_size: int, ranks_per_stream: int) -> Script:
         ]
         joins.append([node.join(), node.get_mesh(default, groups), node.confirm()])
         reconnects.append([node.reconnect()])
-    return Script(joins, reconnects, identify.cache_info().currsize)
 
+    def relayed(nodes: list[list[Step]]) -> list[list[Step]]:
+        return [[replace(step, says=wiring.relay(step.says)) for step in steps] for steps in nodes]
 
-def as_sent(nodes: list[list[Step]], wiring: Wiring) -> list[list[Step]]:
-    return [[replace(step, says=wiring.relay(step.says)) for step in steps] for steps in nodes]
+    return Script(relayed(joins), relayed(reconnects), joins, identify.cache_info().currsize)
 
 
 def relaunched(nodes: list[list[Step]], generation: int) -> list[list[Step]]:
@@ -108,6 +110,9 @@ def relaunched(nodes: list[list[Step]], generation: int) -> list[list[Step]]:
         hears = pb.CoordinatorBatch.FromString(step.hears)
         for message in [*says.messages, *hears.messages]:
             message.worker ^= generation
+        for message in says.messages:
+            if message.HasField("others"):
+                message.others.workers[:] = [id_ ^ generation for id_ in message.others.workers]
         for message in hears.messages:
             if message.HasField("joined"):
                 message.joined.number = generation

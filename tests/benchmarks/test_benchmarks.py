@@ -9,7 +9,7 @@ from benchmarks.__main__ import main
 from benchmarks.crowd import check_answers
 from benchmarks.processes import BenchmarkError
 from benchmarks.results import Figure, Row, interleaved
-from benchmarks.script import record
+from benchmarks.script import Wiring, record
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.programs import require
 
@@ -81,7 +81,7 @@ def test_group_memory_grows_with_the_communicators(cores, tmp_path, monkeypatch)
 
 
 def test_grants_may_come_in_pieces_but_must_be_right():
-    right = record(256, 1).join[0][1].hears
+    right = record(256, Wiring(1)).join[0][1].hears
     (whole,) = pb.CoordinatorBatch.FromString(right).messages
 
     def pieces(grants):
