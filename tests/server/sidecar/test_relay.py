@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.transport.dialing import BUNDLES_METADATA, ERROR_METADATA, LEADER_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1 import meshkeeper_pb2_grpc as rpc
 from meshkeeper_server.sidecar import relay as relays
+from tests.support.streams import Raw, identity
 from tests.support.waiting import wait_until
 
 
@@ -133,6 +135,15 @@ def test_only_a_coordinator_that_takes_bundles_is_sent_them(upstream, sidecar, t
     upstream.receive(2)
     heard = [[message.worker, *message.others.workers] for message in upstream.messages[1:]]
     assert heard == ([[1, 2, 3]] if takes_bundles else [[1], [2], [3]])
+
+
+def test_a_real_coordinator_answers_each_worker_of_a_sidecar_s_bundles(server, sidecar):
+    with Raw(sidecar(server.address)).join("job", 256) as raw:
+        pairs = [pb.Want(identity=identity((rank % 128, [2], [128]))) for rank in range(256)]
+        asked = (pb.Acquire(request=2, wants=[want]) for want in pairs)
+        raw.send(*(pb.WorkerMessage(worker=at + 1, acquire=one) for at, one in enumerate(asked)))
+        tags = {(answer := raw.read()).worker: answer.grants.grants[0].tag for _ in pairs}
+    assert tags == {at + 1: codec.read_identity(w.identity).key for at, w in enumerate(pairs)}
 
 
 @pytest.mark.parametrize(("world_size", "pauses"), [(8, []), (2000, [0.01]), (131_072, [0.05])])
