@@ -16,8 +16,9 @@ from ..limits import MAX_OPTIONS_LENGTH
 from .ranks import Ranks
 from .text import check_label, printable, quoted
 
-# A thread that packs a huge list in one call would keep the GIL for all that time.
-_RANKS_AT_ONCE = 8192
+# A thread that packs a huge list in one call would keep the GIL for all that time. And from 2 KiB
+# on, hashlib drops the GIL and takes it again so soon that a waiting thread never gets to ask.
+_RANKS_AT_ONCE = 500
 _WORD = r"[a-z0-9_.+-]+"
 _BACKEND = re.compile(rf"{_WORD}|{_WORD}:{_WORD}(,{_WORD}:{_WORD})*")
 
@@ -47,8 +48,7 @@ class Identity:
             details.append(f"options {printable(self.options)}")
         if self.lane:
             details.append(f"lane {self.lane!r}")
-        noun = "rank" if self.ranks.size == 1 else "ranks"
-        return f"the group of {noun} {self.ranks} ({', '.join(details)})"
+        return f"the group of {self.ranks.named()} ({', '.join(details)})"
 
 
 @functools.lru_cache(maxsize=64)

@@ -35,8 +35,8 @@ class Ranks:
     blocks: Blocks
     size: int
     highest: int
-    encoded: bytes = field(default=b"", compare=False, repr=False)
-    """Its message, if it was read from one and has so many blocks that writing it is slow."""
+    encoded: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
+    """Its message in pieces, if it was read from one and has too many blocks to write quickly."""
 
     @staticmethod
     def of(ranks: Iterable[Any]) -> Ranks:
@@ -49,10 +49,7 @@ class Ranks:
             if len(values) > MAX_WORLD_SIZE:
                 raise InvalidMeshError(f"a rank list is limited to {MAX_WORLD_SIZE} ranks")
         _check_size(len(values))
-        highest = max(values)
-        _check_bounds(min(values), highest)
-        if len(set(values)) != len(values):
-            raise InvalidMeshError(f"rank {_first_repeat(values)} appears more than once")
+        highest = _check_members(values)
         return Ranks(_encode(values), len(values), highest)
 
     @staticmethod
@@ -86,14 +83,27 @@ class Ranks:
         if len(self.blocks) == 1 and len(axes) == 1:
             count, stride = axes[0]
             return range(start, start + count * stride, stride)
-        if self.size > _SHORT and len(self.blocks) == 1 and nest(axes):
+        if self.size > _SHORT and self.is_regular:
             return StridedRanks(self.blocks[0])
         return _expand(self.blocks)
+
+    @property
+    def is_regular(self) -> bool:
+        """If not, its `sequence` takes time and memory for each rank."""
+        return len(self.blocks) == 1 and nest(self.blocks[0][1])
+
+    def walk(self) -> Iterator[int]:
+        """The ranks in order, each worked out only when it is asked for."""
+        return _walk(self.blocks)
+
+    def named(self) -> str:
+        """As `name_ranks`, without spelling the list out."""
+        return f"{'rank' if self.size == 1 else 'ranks'} {self}"
 
     def __str__(self) -> str:
         if len(self.blocks) == 1 and len(self.blocks[0][1]) == 1:
             return format_ranks(self.sequence())
-        return _format_runs(_walk(self.blocks), self.size, _PIECES_SHOWN)
+        return _format_runs(self.walk(), self.size, _PIECES_SHOWN)
 
 
 def as_integer(what: str, value: Any) -> int:
@@ -162,9 +172,23 @@ def _check_bounds(lowest: int, highest: int) -> None:
         raise InvalidMeshError(f"rank {highest} is past the limit of {MAX_WORLD_SIZE} ranks")
 
 
-def _first_repeat(values: list[int]) -> int:
-    first_at = {value: at for at, value in reversed(list(enumerate(values)))}
-    return next(value for at, value in enumerate(values) if first_at[value] != at)
+def _check_members(values: list[int]) -> int:
+    """Returns the highest.
+
+    A set of a long list stops all threads: for one call while it is made, and for a tenth of a
+    second if the garbage collector meets it. A loop lets them run.
+    """
+    if len(values) <= _SHORT and len(set(values)) == len(values):
+        _check_bounds(min(values), highest := max(values))
+        return highest
+    seen = bytearray(MAX_WORLD_SIZE)
+    for value in values:
+        if not 0 <= value < MAX_WORLD_SIZE:
+            _check_bounds(value, value)
+        if seen[value]:
+            raise InvalidMeshError(f"rank {value} appears more than once")
+        seen[value] = 1
+    return seen.rindex(1)
 
 
 def _expand(blocks: Iterable[Block]) -> list[int]:
@@ -178,7 +202,6 @@ def _expand(blocks: Iterable[Block]) -> list[int]:
 
 
 def _walk(blocks: Iterable[Block]) -> Iterator[int]:
-    """As `_expand`, for one who needs only the first few."""
     for start, axes in blocks:
         if len(axes) == 1:
             count, stride = axes[0]

@@ -15,9 +15,8 @@ from ..model.text import printable
 from . import messages as m
 from . import progress
 from .bundles import Other
+from .reader import QUICK_RANKS
 
-_QUICK_RANKS = 8192
-"""The most that are hashed for one worker."""
 _MOST_KEPT = 1 << 17
 
 
@@ -93,7 +92,7 @@ class BundleReader:
         identity = self._identities.get((first.key, shift))
         if identity is None:
             self._hashed += first.ranks.size
-            if self._hashed > _QUICK_RANKS:
+            if self._hashed > QUICK_RANKS:
                 raise _GiveUp
             if len(self._identities) >= _MOST_KEPT:
                 self._identities.clear()

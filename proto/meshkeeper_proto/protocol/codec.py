@@ -23,6 +23,8 @@ from ..model.text import printable
 from ..v1 import meshkeeper_pb2 as pb
 
 _MANY_BLOCKS = 8
+_BLOCKS_PER_PIECE = 4096
+"""protobuf keeps the GIL while it reads or writes a piece."""
 
 _intern = interner()
 
@@ -31,7 +33,8 @@ def write_ranks(ranks: Ranks, message: pb.RankList | None = None) -> pb.RankList
     """Into `message`, if one is given: a copy of a long list is one slow call."""
     message = pb.RankList() if message is None else message
     if ranks.encoded:
-        message.MergeFromString(ranks.encoded)
+        for piece in ranks.encoded:
+            message.MergeFromString(piece)
         return message
     for start, axes in ranks.blocks:
         message.blocks.add(start=start, counts=[a[0] for a in axes], strides=[a[1] for a in axes])
@@ -43,7 +46,12 @@ def read_ranks(message: pb.RankList, stored: bool = False) -> Ranks:
     ranks = (Ranks.from_own_blocks if stored else Ranks.from_blocks)(pack(_blocks(message)))
     if len(ranks.blocks) < _MANY_BLOCKS:
         return ranks
-    return replace(ranks, encoded=(message if stored else write_ranks(ranks)).SerializeToString())
+    blocks = (message if stored else write_ranks(ranks)).blocks
+    pieces = (
+        pb.RankList(blocks=blocks[at : at + _BLOCKS_PER_PIECE]).SerializeToString()
+        for at in range(0, len(blocks), _BLOCKS_PER_PIECE)
+    )
+    return replace(ranks, encoded=tuple(pieces))
 
 
 def write_some_ranks(ranks: Sequence[int]) -> pb.RankList | None:
@@ -60,10 +68,10 @@ def limit_stack(frames: Sequence[str]) -> tuple[str, ...]:
     return tuple(printable(frame) for frame in frames[-MAX_STACK_FRAMES:])
 
 
-def check_total_ranks(lists: Iterable[pb.RankList], earlier: int = 0) -> int:
+def check_total_ranks(sizes: Iterable[int], earlier: int = 0) -> int:
     """Refuse rank lists that together would take too long to expand. Returns the new total."""
     # A list that is too long by itself is refused unexpanded, with an error of its own.
-    total = earlier + sum(min(count_listed(ranks), MAX_WORLD_SIZE) for ranks in lists)
+    total = earlier + sum(min(size, MAX_WORLD_SIZE) for size in sizes)
     if total > MAX_RANKS_PER_MESSAGE:
         raise InvalidMeshError(
             f"a request lists {total} ranks in all, past the limit of {MAX_RANKS_PER_MESSAGE}"
@@ -130,7 +138,7 @@ def read_mesh(message: pb.Mesh, stored: bool = False) -> Mesh:
         message.name,
         tuple(_read_dim(dim) for dim in message.dims),
         read_ranks(message.ranks, stored) if message.HasField("ranks") else None,
-        tuple((flat.name, tuple(flat.dims)) for flat in message.flatten),
+        tuple((flat.name, tuple(flat.dims[: MAX_DIMS + 1])) for flat in message.flatten),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import InvalidMeshError, MeshkeeperError, error_of_kind
@@ -95,11 +96,13 @@ def write_state(state: LinkState) -> pb.LinkState:
     )
 
 
-def read_state(message: pb.LinkState) -> LinkState | None:
+def read_state(
+    message: pb.LinkState, read: Callable[[pb.LinkDefinition], LinkDefinition] = read_definition
+) -> LinkState | None:
     """None in a phase that only a newer release knows."""
     if message.phase not in _PHASES:
         return None
-    definition, phase = read_definition(message.definition), _PHASES[message.phase]
+    definition, phase = read(message.definition), _PHASES[message.phase]
     grant = _read_grant(message.grant) if message.HasField("grant") else None
     if grant:
         _check_grant(definition, grant)

@@ -14,10 +14,12 @@ from ..limits import (
     MAX_EXCEPTION_LENGTH,
     MAX_GROUPS_PER_REQUEST,
     MAX_GROUPS_PER_WORKER,
+    MAX_LINK_JOBS,
     MAX_WORLD_SIZE,
 )
 from ..model.identity import Identity
 from ..model.interning import interner
+from ..model.link import LinkDefinition
 from ..model.mesh import Mesh
 from ..model.ranks import Ranks
 from ..model.text import (
@@ -37,7 +39,10 @@ Encoded = TypeVar("Encoded", bound=Message)
 _MAX_CONSUMED = 2**31
 _CACHE_BYTES = 16 << 20
 _RECENT_BYTES = 1 << 20
-_QUICK_RANKS = 8192
+QUICK_RANKS = 8192
+"""The most that are expanded and hashed for one worker's message, if it is read quickly."""
+_QUICK_BLOCKS = 512
+"""A block takes as long to read as some twenty ranks."""
 
 _intern = interner()
 
@@ -63,9 +68,12 @@ class WorkerReader:
         self._recent_states: _Cache[m.GroupState] = _Cache(_RECENT_BYTES)
         self._meshes: _Cache[Mesh] = _Cache(_CACHE_BYTES)
         self._members: _Cache[Ranks] = _Cache(_CACHE_BYTES)
+        self._links: _Cache[LinkDefinition] = _Cache(_RECENT_BYTES)
         self._expanded = 0
         self._expanded_for_progress = 0
         self._quickly, self._longest = False, MAX_WORLD_SIZE
+        self._new_ranks = self._new_blocks = 0
+        """In the lists of the current message that no cache had."""
 
     def for_batch(self) -> WorkerReader:
         """A reader with the same caches, and a limit of its own on the ranks that it expands."""
@@ -81,6 +89,7 @@ class WorkerReader:
         It raises `CostlyMessage` if it can't be read `quickly`, or has a list past `longest`.
         """
         self._quickly, self._longest = quickly, longest
+        self._new_ranks = self._new_blocks = 0
         match message.WhichOneof("body"):
             case "hello":
                 return self._hello(message.hello)
@@ -100,7 +109,7 @@ class WorkerReader:
                 exception = printable(message.crash.exception, MAX_EXCEPTION_LENGTH)
                 return m.Crash(exception, codec.limit_stack(message.crash.stack))
             case "link":
-                return links.read_state(message.link)
+                return links.read_state(message.link, self._link)
             case "progress":
                 # An error would dismiss the worker, which watching must never do.
                 with suppress(InvalidMeshError):
@@ -227,22 +236,38 @@ class WorkerReader:
             self._meshes.put(encoded, mesh)
         return mesh
 
+    def _link(self, message: pb.LinkDefinition) -> LinkDefinition:
+        encoded = message.SerializeToString()
+        definition = self._links.get(encoded)
+        if definition is None:
+            self._count_blocks(side.ranks for side in message.sides[:MAX_LINK_JOBS])
+            definition = links.read_definition(message)
+            self._links.put(encoded, definition)
+        return definition
+
     def _spend(self, lists: Iterable[pb.RankList]) -> None:
         """Count ranks against the batch's limit, before any of them is expanded."""
         self._expanded = self._count(list(lists), self._expanded)
 
     def _count(self, lists: Sequence[pb.RankList], earlier: int) -> int:
-        if self._longest < MAX_WORLD_SIZE:
-            for size in map(codec.count_listed, lists):
-                if self._longest < size <= MAX_WORLD_SIZE:
-                    raise CostlyMessage(size)
-        total = codec.check_total_ranks(lists, earlier)
-        if self._quickly and total - earlier > _QUICK_RANKS:
-            sizes = list(map(codec.count_listed, lists))
+        self._count_blocks(lists)
+        sizes = list(map(codec.count_listed, lists))
+        self._new_ranks += sum(sizes)
+        is_costly = self._new_ranks > QUICK_RANKS
+        for size in sizes if is_costly else ():
+            if self._longest < size <= MAX_WORLD_SIZE:
+                raise CostlyMessage(size)
+        total = codec.check_total_ranks(sizes, earlier)
+        if self._quickly and is_costly:
             if max(sizes) <= MAX_WORLD_SIZE:
                 raise CostlyMessage(max(sizes))
             codec.read_ranks(lists[sizes.index(max(sizes))])  # Refuses it, unexpanded.
         return total
+
+    def _count_blocks(self, lists: Iterable[pb.RankList]) -> None:
+        self._new_blocks += sum(len(ranks.blocks) for ranks in lists)
+        if self._quickly and self._new_blocks > _QUICK_BLOCKS:
+            raise CostlyMessage(0)
 
 
 class _Cache(dict[bytes, Value]):

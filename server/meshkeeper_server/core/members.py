@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from weakref import WeakValueDictionary
 
 from meshkeeper_proto.model.ranks import Ranks
@@ -27,6 +27,12 @@ class _SpeltOut:
 
 
 _in_use: WeakValueDictionary[Ranks, _SpeltOut] = WeakValueDictionary()
+
+
+def count_unspelt(lists: Iterable[Ranks]) -> int:
+    """How many ranks `members_of` would have to spell out, in long lists."""
+    long = (ranks for ranks in lists if ranks.size > _SHORT and not ranks.is_regular)
+    return sum(ranks.size for ranks in long if ranks not in _in_use)
 
 
 def members_of(ranks: Ranks) -> tuple[Sequence[int], Container[int]]:

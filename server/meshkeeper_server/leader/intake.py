@@ -15,20 +15,21 @@ from meshkeeper_proto.protocol import bundles
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.bundle_reader import BundleReader
 from meshkeeper_proto.protocol.links import LinkState
-from meshkeeper_proto.protocol.reader import CostlyMessage, WorkerReader
+from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.coordinator import Coordinator
-from ..core.members import members_of
+from ..core.members import count_unspelt, members_of
 from ..core.wording import errors
 from .fairness import FairQueue
-from .parsing import PIECE_BYTES, parse_in_pieces
+from .parsing import parse_in_pieces
 from .streams import WorkStream
 
 Reading = Future[Any]
 
 _LONG_BYTES = MAX_BUNDLE_BYTES
 """A message that is longer may take more than a few milliseconds to read."""
+_PARSED_AT_ONCE = 512 << 10
 _BEHIND_SECONDS = 0.5
 _NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
 
@@ -89,7 +90,7 @@ class Intake:
     def _handle(self, stream: WorkStream, data: bytes) -> Iterator[Reading | None]:
         """Yields after each message, and yields each reading that it has to wait for."""
         reader, is_long = self._reader.for_batch(), len(data) > _LONG_BYTES
-        if len(data) > PIECE_BYTES:
+        if len(data) > _PARSED_AT_ONCE:
             yield (parsing := _costly_reads.submit(parse_in_pieces, pb.WorkerBatch, data))
             batch, huge = parsing.result()
         else:
@@ -115,6 +116,10 @@ class Intake:
                     if is_costly:
                         raise CostlyMessage(0)
                     message = reader.read(envelope, quickly=True)
+                    # The reader remembers a list for longer than its members are kept.
+                    if count_unspelt(each.ranks for each in _identities(message)) > QUICK_RANKS:
+                        message = None
+                        raise CostlyMessage(0)
             except CostlyMessage as costly:
                 most = self._longest_allowed(stream, envelope)
                 if costly.longest > most:
@@ -235,5 +240,5 @@ def _job_of(stream: WorkStream, data: bytes) -> str:
     """A sidecar's stream may carry several jobs, and then its first counts."""
     for worker in stream.workers.values():
         return worker.job.name
-    first = pb.WorkerBatch.FromString(data).messages[:1] if len(data) <= PIECE_BYTES else []
+    first = pb.WorkerBatch.FromString(data).messages[:1] if len(data) <= _PARSED_AT_ONCE else []
     return first[0].hello.job if first else ""

@@ -11,9 +11,15 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from meshkeeper_proto.errors import InvalidMeshError
+
 Parsed = TypeVar("Parsed", bound=Message)
 
-PIECE_BYTES = 512 << 10
+PIECE_BYTES = 64 << 10
+"""The event loop may wait for a piece each time that it needs the GIL, dozens of times a call."""
+_LONGEST_VALUE = 64 << 10
+_SHORTENED = ("exception", "stack", "reason", "site", "host")
+"""Free texts, of which only the first few hundred characters are ever kept."""
 
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -48,12 +54,27 @@ def _merge(message: Any, data: memoryview) -> list[Message]:
             long_parts.append(part if isinstance(part, Message) else part.add())
             _merge(long_parts[-1], data[value_at:end])
             merged = end
+        elif field and end - value_at > _LONGEST_VALUE:
+            message.MergeFromString(data[merged:at])
+            _merge_value(message, field, data[at:end], value_at - at)
+            merged = end
         elif end - merged > PIECE_BYTES:
             message.MergeFromString(data[merged:end])
             merged = end
         at = end
     message.MergeFromString(data[merged:])
     return long_parts
+
+
+def _merge_value(message: Any, field: Any, data: memoryview, value_at: int) -> None:
+    """One that can't be cut and merged. Each copy of it would keep the GIL for long."""
+    if field.type != field.TYPE_STRING:
+        raise InvalidMeshError(f"a message has {len(data)} bytes of {field.name}, past any limit")
+    if field.name not in _SHORTENED:
+        message.MergeFromString(data)
+        return
+    text = str(data[value_at : value_at + _LONGEST_VALUE], "utf-8", "ignore")
+    message.MergeFrom(type(message)(**{field.name: [text] if field.name == "stack" else text}))
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

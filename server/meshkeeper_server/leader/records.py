@@ -66,7 +66,7 @@ def _rough_size(write: Write) -> int:
         ranks = write.mesh.mesh.ranks
     elif isinstance(write, PutTemplate):
         ranks = write.template.mesh.ranks
-    return 512 + (len(ranks.encoded) if ranks else 0)
+    return 512 + (sum(map(len, ranks.encoded)) if ranks else 0)
 
 
 def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:

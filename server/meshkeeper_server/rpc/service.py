@@ -293,7 +293,8 @@ def _parse_apply(data: bytes) -> pb.ApplyRequest:
 
 
 def _read_meshes(request: pb.ApplyRequest) -> list[Mesh]:
-    codec.check_total_ranks(mesh.ranks for mesh in chain(request.meshes, request.templates))
+    everything = chain(request.meshes, request.templates)
+    codec.check_total_ranks(codec.count_listed(mesh.ranks) for mesh in everything)
     templates = map(Template.of, map(codec.read_mesh, request.templates))
     return [*map(codec.read_mesh, request.meshes), *templates]
 

@@ -114,7 +114,7 @@ def test_a_list_past_the_limit_is_refused_before_it_is_expanded(blocks):
 
 
 def test_many_large_lists_are_refused_together():
-    world = codec.write_ranks(Ranks.of(range(MAX_WORLD_SIZE)))
+    world = codec.count_listed(codec.write_ranks(Ranks.of(range(MAX_WORLD_SIZE))))
     codec.check_total_ranks([world] * 32)
     with pytest.raises(InvalidMeshError, match="in all"):
         codec.check_total_ranks([world] * 33)

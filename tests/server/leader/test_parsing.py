@@ -5,6 +5,7 @@ import random
 import pytest
 from google.protobuf.message import DecodeError
 
+from meshkeeper_proto.errors import InvalidMeshError
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.leader import parsing
 
@@ -62,3 +63,18 @@ def test_the_long_fields_are_named():
     data = pb.WorkerBatch(messages=[short, long, short]).SerializeToString()
     batch, [named] = parsing.parse_in_pieces(pb.WorkerBatch, data)
     assert named is batch.messages[1]
+
+
+def test_a_huge_free_text_is_shortened_unread_and_a_name_is_kept_for_its_error():
+    text = "€" * 100_000
+    sent = pb.Hello(host=text, job=text), pb.Crash(exception=text, stack=["first", text, "last"])
+    hello, crash = (parsing.parse_in_pieces(type(m), m.SerializeToString())[0] for m in sent)
+    start = "€" * ((64 << 10) // 3)
+    assert (hello.host, hello.job) == (start, text)
+    assert (crash.exception, list(crash.stack)) == (start, ["first", start, "last"])
+
+
+def test_a_huge_list_of_numbers_is_refused_unread():
+    data = pb.RankBlock(counts=[1] * 100_000).SerializeToString()
+    with pytest.raises(InvalidMeshError, match="bytes of counts"):
+        parsing.parse_in_pieces(pb.RankBlock, data)
