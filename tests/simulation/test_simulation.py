@@ -30,6 +30,14 @@ def test_a_seed_always_gives_the_same_schedule(capsys):
     assert "Grants" in traces[0]
 
 
+def _always(answer):
+    def steps(*_):
+        yield 0
+        return answer
+
+    return steps
+
+
 def _ignoring(field, launch=state.Worker.launch.fget):
     return property(lambda worker: launch(worker)._replace(**{field: ""}))
 
@@ -53,7 +61,7 @@ def _answering_at_once(gate, job, writes, sends, submit=CommitGate.submit):
 RULES = {
     "already granted": (grants, "_already_granted", lambda *_: False, "Violation|Error"),
     "learning of earlier grants": (grants, "_learn", lambda *_: None, "Violation|Error"),
-    "freeing blocked ranks": (recovery, "_must_close", lambda *_: False, "stays blocked"),
+    "freeing blocked ranks": (recovery, "_must_close", _always(False), "stays blocked"),
     "one launch id": (state.Worker, "launch", _ignoring("launch_id"), "launches were mixed"),
     "one run id": (state.Worker, "launch", _ignoring("run_id"), "launches were mixed"),
     "one release": (state.Worker, "launch", _ignoring("release"), "launches were mixed"),
@@ -63,7 +71,7 @@ RULES = {
     "the living keep their ranks": (roster, "holds_its_rank", lambda _: False, "displaced"),
     "adopting replacements": (roster, "_adoptable", lambda *_: {}, "never finished|wrong ranks"),
     "telling the replaced": (joining, "dismiss", lambda *_: None, "a replaced worker waits"),
-    "a grace from the request": (deadlock, "_grace_is_over", lambda *_: True, "a false error"),
+    "a grace from the request": (deadlock, "_grace_is_over", _always(True), "a false error"),
     "a doubt spoils nothing": (grants, "doubt", grants.spoil, "a live group was lost"),
     "naming the culprits": (waits, "ranks_of", lambda _: (0,), "wrong ranks"),
     "writes before answers": (CommitGate, "submit", _answering_at_once, "before it was stored"),

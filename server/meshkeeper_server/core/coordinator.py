@@ -29,7 +29,7 @@ from . import (
 from .durable import TEMPLATES, DropJob, DropMesh, JobRecord
 from .link_status import LinkedHang, LinkStatus
 from .links.board import LinkBoard, forget_links_of
-from .links.following import Follower
+from .links.following import follow
 from .links.state import Directory
 from .quotas import Ledger
 from .remains import Remains
@@ -122,7 +122,7 @@ class Coordinator:
                 self._job(job.name, now)
         for name, watch in self._watches.with_work(self.active, now).items():
             if name not in behind and not self.is_unfinished(name):
-                self._contain(self._job(name, now), watch.on_tick)
+                self._contain(self._job(name, now), Job.do, watch.on_tick())
         self._remains.clear_some()
         self.templates.on_tick()
         self.links.on_tick(self.directory(now), self.is_unfinished)
@@ -258,7 +258,7 @@ class Coordinator:
         def jobs() -> Directory:
             return self.directory(now(), only_to_read=True)
 
-        return Follower(job, scope, jobs, self.links, self._watches).follow()
+        return follow(job, scope, jobs, self.links, self._watches)
 
     def mesh(self, name: str, scope: Container[str] | None = None) -> MeshVersion:
         """The latest version."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -14,7 +14,7 @@ from meshkeeper_proto.protocol.messages import Phase
 from . import grants, waits
 from .state import Fault, Generation, Group, Job, Worker
 from .status import GroupWait, sample
-from .steps import Steps, collect
+from .steps import Steps, collect, every, those
 from .wording import errors
 
 
@@ -26,7 +26,7 @@ def review(job: Job, generation: Generation) -> Steps[int]:
     if generation.gone:
         for group in list(generation.open):
             yield from _check_members(job, generation, group)
-            yield 3 + len(group.members) // 8
+            yield 3
     if job.is_behind:  # A huge job's search is slow, and a cycle will still be there afterwards.
         job.unreviewed = True
         return len(generation.open)
@@ -50,28 +50,35 @@ def withdraw(job: Job, generation: Generation, worker: Worker) -> Steps[None]:
 
 
 def _check_members(job: Job, generation: Generation, group: Group) -> Steps[None]:
-    gone = [generation.gone[rank] for rank in group.members if rank in generation.gone]
+    gone_ranks = yield from those(group.members, generation.gone.__contains__)
+    if not gone_ranks:
+        return
+    gone = yield from collect(map(generation.gone.__getitem__, gone_ranks))
     built = ((group.granted, Phase.LIVE), (group.granted, Phase.RELEASED))
     # A member that left after it had built its part doesn't fail those who are still finishing.
-    unbuilt = [worker for worker in gone if worker.groups.get(group) not in built]
+    unbuilt = yield from those(gone, lambda worker: worker.groups.get(group) not in built)
     if group.building and unbuilt and not group.spoiled:
-        if not all(worker.presumed_dead for worker in unbuilt):
-            yield from grants.spoil(job, generation, group, _lost(job, generation, group, unbuilt))
-        elif _grace_is_over(job, generation, unbuilt, group.granted_at):
-            yield from grants.doubt(job, generation, group, _lost(job, generation, group, unbuilt))
-    if group.waiting and gone:
+        is_certain = not (yield from every(unbuilt, lambda worker: worker.presumed_dead))
+        if is_certain or (yield from _grace_is_over(job, generation, unbuilt, group.granted_at)):
+            lost = yield from _lost(job, generation, group, unbuilt)
+            yield from (grants.spoil if is_certain else grants.doubt)(job, generation, group, lost)
+    if group.waiting:
         waiters = list(group.waiting.values())
         assert waiters[0].request
-        error = _shared_cause(group, waiters[0], gone)
-        if error or not all(worker.presumed_dead for worker in gone):
-            yield from _fail(job, waiters, error or _lost(job, generation, group, gone))
-        elif _grace_is_over(job, generation, gone, waiters[0].request.since):
+        since = waiters[0].request.since
+        if cause := (yield from _shared_cause(group, since, gone)):
+            yield from _fail(job, waiters, cause)
+        elif not (yield from every(gone, lambda worker: worker.presumed_dead)):
+            yield from _fail(job, waiters, (yield from _lost(job, generation, group, gone)))
+        elif (yield from _grace_is_over(job, generation, gone, since)):
             # Not kept for members that ask later: by then the lost one may be back.
-            error = _lost(job, generation, group, gone)
+            error = yield from _lost(job, generation, group, gone)
             yield from grants.fail_together(job, waiters, Fault(error, until=job.now))
 
 
-def _grace_is_over(job: Job, generation: Generation, lost: list[Worker], since: float) -> bool:
+def _grace_is_over(
+    job: Job, generation: Generation, lost: Sequence[Worker], since: float
+) -> Steps[bool]:
     """Whether lost members have had their time to come back, counted from when they were needed.
 
     A rank that was paused for long is lost. When it wakes, it finishes its collective, and its
@@ -79,7 +86,7 @@ def _grace_is_over(job: Job, generation: Generation, lost: list[Worker], since: 
     is still there has no network to wait for.
     """
     grace = job.timing.reconnect_grace
-    if any(worker.reported_dead for worker in lost):
+    if not (yield from every(lost, lambda worker: not worker.reported_dead)):
         grace = min(grace, job.timing.sidecar_grace)
     if generation.recovery or job.now >= since + grace:
         return True
@@ -87,37 +94,41 @@ def _grace_is_over(job: Job, generation: Generation, lost: list[Worker], since: 
     return False
 
 
-def _shared_cause(group: Group, first: Worker, gone: list[Worker]) -> MeshkeeperError | None:
+def _shared_cause(
+    group: Group, since: float, gone: Sequence[Worker]
+) -> Steps[MeshkeeperError | None]:
     """The error that made the gone members leave, if they had waited for this group too.
 
     Blaming them would hide the real culprit, whom that error names.
     """
-    assert first.request
-    since = first.request.since
-    failures = [w.failed for w in gone if w.failed and group in w.failed.groups]
-    together = len(failures) == len(gone) and all(failed.at >= since for failed in failures)
-    return failures[0].error if together else None
+    together = yield from every(
+        gone, lambda w: w.failed and group in w.failed.groups and w.failed.at >= since
+    )
+    return gone[0].failed.error if together and gone[0].failed else None
 
 
 def _fail(job: Job, workers: list[Worker], error: MeshkeeperError) -> Steps[None]:
     return grants.fail_together(job, workers, Fault(error, job.now + grants.FAULT_SECONDS))
 
 
-def _lost(job: Job, generation: Generation, group: Group, gone: list[Worker]) -> MeshkeeperError:
+def _lost(
+    job: Job, generation: Generation, group: Group, gone: Sequence[Worker]
+) -> Steps[MeshkeeperError]:
     # One that left after its own request for this group had failed is not the cause.
-    culprits = waits.ranks_of(
-        [w for w in gone if not (w.failed and group in w.failed.groups)] or gone
-    )
+    to_blame = yield from those(gone, lambda w: not (w.failed and group in w.failed.groups))
+    culprits = waits.ranks_of(to_blame or gone)
     wait = GroupWait(group.identity, waits.first_ask(group), waits.absentees(gone), (), culprits)
     return errors.members_gone(job.name, wait, in_recovery=generation.recovery is not None)
 
 
 def _find_cycle(generation: Generation, start: Group, cleared: set[Group]) -> Steps[list[Worker]]:
     """Workers of which each waits for a group that needs the next. A cycle can be of any length."""
+    if start in cleared:
+        return []
     path: dict[Group, int] = {start: 0}
-    stack: list[tuple[Group, Iterator[Worker]]] = [(start, _busy_members(generation, start))]
+    stack = [(start, (yield from _busy_members(generation, start)))]
     via: list[Worker] = []
-    while stack and start not in cleared:
+    while stack:
         yield 2
         group, members = stack[-1]
         worker = next(members, None)
@@ -133,14 +144,15 @@ def _find_cycle(generation: Generation, start: Group, cleared: set[Group]) -> St
             return [*via[path[head] :], worker]
         if head not in cleared:
             path[head] = len(stack)
-            stack.append((head, _busy_members(generation, head)))
+            stack.append((head, (yield from _busy_members(generation, head))))
             via.append(worker)
     return []
 
 
-def _busy_members(generation: Generation, group: Group) -> Iterator[Worker]:
+def _busy_members(generation: Generation, group: Group) -> Steps[Iterator[Worker]]:
     seats, waiting = generation.seats, group.waiting
-    return (seats[r] for r in group.members if r not in waiting and seats[r].request)
+    busy = yield from those(group.members, lambda r: r not in waiting and seats[r].request)
+    return map(seats.__getitem__, busy)
 
 
 def _failed_build(cycle: list[Worker]) -> MeshkeeperError | None:

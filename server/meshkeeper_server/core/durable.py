@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from meshkeeper_proto.limits import MAX_TIMELINE_ENTRIES
@@ -21,7 +22,7 @@ class Tag:
     site: str = field(default="", compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Roster:
     """A generation as it is stored. The lists are indexed by rank."""
 
@@ -41,6 +42,20 @@ class Roster:
     @property
     def launch_size(self) -> int:
         return self.shrunk_from or len(self.workers)
+
+    @cached_property
+    def stored_size(self) -> int:
+        return 100 + 13 * len(self.workers) + sum(map(len, self.hosts))
+
+    # Each spare's Hello asks these, and a search of the lists would grow with the job.
+
+    @cached_property
+    def ranks_by_id(self) -> dict[int, int]:
+        return dict(zip(self.workers, range(len(self.workers)), strict=True))
+
+    @cached_property
+    def left_over_ids(self) -> frozenset[int]:
+        return frozenset(self.left_over)
 
 
 UNKNOWN_WORKER = 0
@@ -210,7 +225,7 @@ def size_of(value: Stored | None) -> int:
         case MeshVersion():
             return size_of_mesh(value.mesh)
         case Roster():
-            return 100 + 13 * len(value.workers) + sum(map(len, value.hosts))
+            return value.stored_size
         case Entry():
             return 60 + len(value.text) + sum(map(len, value.stack)) + _size_of_ranks(value.ranks)
         case LinkRecord(definition):

@@ -118,8 +118,7 @@ def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState
             state.connected or group.identity.backend == "gloo"
         ):
             group.connected = group.granted + 1
-        if group.counted < group.granted or generation.inherited:
-            _count(job, generation, group, built=before is not None and before[1] is _BUILDING)
+        _count(job, generation, group, built=before is not None and before[1] is _BUILDING)
     return group
 
 

@@ -6,6 +6,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from meshkeeper_proto.protocol.messages import DISMISSED, Failure, Hello, Join, Joined, Recovering
 
@@ -15,7 +16,7 @@ from .events import Event, EventKind
 from .lifecycle import Stage
 from .state import Generation, Job, Lobby, Worker
 from .status import SAMPLE_SIZE, JoinWait, Launch
-from .steps import SEND_COST, Steps, collect
+from .steps import SEND_COST, Steps, collect, set_of, those
 from .wording import errors
 
 
@@ -134,8 +135,9 @@ def form(
     formed = yield from _roster(job, launch, workers, left_over, continued)
     for worker in left_over:
         leave(job, worker)
+        yield 2
     if old:
-        chosen = set(workers)
+        chosen = yield from set_of(workers)
         for seat in old.seats:
             if seat not in chosen:
                 _unseat(job, old, seat)
@@ -144,9 +146,10 @@ def form(
         job.write(DropPins())
     job.write(formed)
     job.write(Activity(True, job.now))
-    _note_formed(job, formed, workers, len(continued.seats) if continued else len(workers))
-    yield len(workers)
+    yield len(workers) // 8
+    yield from _note_formed(job, formed, workers, len(continued.seats if continued else workers))
     generation = job.generation = Generation(formed, workers, elastic=continued is not None)
+    generation.release = launch.release
     # Usually the whole lobby gets a seat, and then a huge one is not emptied claim by claim.
     lobby = job.lobbies.get(launch)
     all_seated = lobby is not None and (yield from _seats_all(lobby, workers))
@@ -171,8 +174,9 @@ def form(
         yield SEND_COST
     job.newcomers = dict(job.newcomers)  # An emptied table keeps its size.
     if old and formed.recovered:
-        held = {key for key, group in old.groups.items() if group.live or group.orphaned}
-        generation.inherited = old.inherited | held
+        held = yield from those(old.groups.values(), lambda group: group.live or group.orphaned)
+        keys = chain(old.inherited, (group.identity.key for group in held))
+        generation.inherited = yield from set_of(keys)
     elif old:
         job.ended = old
 
@@ -197,6 +201,7 @@ def _roster(
     recovering = yield from collect(worker.stage.is_recovering for worker in workers)
     # Workers' ids are random, so this is too, and the core needs no randomness of its own.
     digest = hashlib.sha256(struct.pack(f"<dQ{len(ids)}Q", job.now, number, *ids))
+    yield len(ids) // 8
     first = workers[0].join or workers[0].offer
     assert first
     formed = Roster(
@@ -212,8 +217,8 @@ def _roster(
     )
     if continued is None:
         return formed
-    size, seated = continued.roster.launch_size, set(ids)
-    earlier = (id_ for id_ in continued.roster.left_over if id_ not in seated)
+    size, seated = continued.roster.launch_size, (yield from set_of(ids))
+    earlier = yield from those(continued.roster.left_over, lambda id_: id_ not in seated)
     return replace(
         formed,
         recovered=True,
@@ -222,17 +227,18 @@ def _roster(
     )
 
 
-def _note_formed(job: Job, formed: Roster, workers: Sequence[Worker], old_size: int) -> None:
-    new_ranks = (rank for rank, worker in enumerate(workers) if not worker.stage.is_parked)
+def _note_formed(job: Job, formed: Roster, workers: Sequence[Worker], old_size: int) -> Steps[None]:
+    if not formed.recovered:
+        job.note(EventKind.FORMED, range(len(workers)))
+        return
+    new_ranks = yield from those(range(len(workers)), lambda r: not workers[r].stage.is_parked)
     if old_size != len(workers):
         job.history.resizes += 1
         sizes = old_size, len(workers)
         ranks = tuple(new_ranks)
         job.journal.add(Event(job.now, EventKind.RESIZED, formed.number, ranks, sizes=sizes))
-    elif formed.recovered:
-        job.note(EventKind.RECOVERED, new_ranks)
     else:
-        job.note(EventKind.FORMED, range(len(workers)))
+        job.note(EventKind.RECOVERED, new_ranks)
 
 
 def _unseat(job: Job, old: Generation, seat: Worker) -> None:

@@ -10,7 +10,7 @@ from .elastic import resizing, spares
 from .events import Event, EventKind
 from .lifecycle import Change, Presence, Stage
 from .state import Generation, Job, Stream, Worker
-from .steps import SEND_COST, Steps, collect, finish
+from .steps import SEND_COST, Steps, every, finish, those
 from .wording import errors
 
 CROWD = 1024
@@ -148,6 +148,7 @@ def expire(job: Job, generation: Generation) -> Steps[None]:
         if job.now < since + job.timing.reconnect_grace:
             break
         overdue.append(generation.seats[rank])
+        yield 1
     for worker in overdue:
         _depart(job, generation, worker, Change.GRACE_OVER)
         yield 10 + len(worker.groups)
@@ -157,8 +158,8 @@ def review(job: Job, generation: Generation) -> Steps[int]:
     """End the generation, or send it back to the lobby, if need be. Returns the ranks looked at."""
     gone = generation.gone
     is_empty = len(gone) == len(generation.seats)
-    if is_empty and not any((yield from collect(w.alive for w in gone.values()))):
-        lost = yield from collect(r for r, w in gone.items() if w.presence is Presence.LOST)
+    if is_empty and (yield from every(gone.values(), lambda worker: not worker.alive)):
+        lost = yield from those(gone, lambda rank: gone[rank].presence is Presence.LOST)
         job.generation, job.ended = None, generation
         job.recent_waits = {}
         troubled = sorted({*lost, *generation.crashed})
@@ -166,16 +167,14 @@ def review(job: Job, generation: Generation) -> Steps[int]:
         job.write(Activity(False, job.now))
         # Workers that were only lost may be running still, or be restarted.
         outlook = Outlook.NOT_RUNNING if troubled else Outlook.FINISHED
-        spares.on_end(job, generation, Outlook.FAILED if generation.crashed else outlook)
+        yield from spares.on_end(job, generation, Outlook.FAILED if generation.crashed else outlook)
     elif generation.roster.store_address and generation.broken is None:
         yield from _check_default_group(job, generation)
     return len(gone)
 
 
 def _check_default_group(job: Job, generation: Generation) -> Steps[None]:
-    stood = yield from collect(worker.stage.has_stood for worker in generation.gone.values())
-    if not all(stood):
-        unfinished = [w for w, has in zip(generation.gone.values(), stood, strict=True) if not has]
+    if unfinished := (yield from those(generation.gone.values(), lambda w: not w.stage.has_stood)):
         gone, culprits = waits.absentees(unfinished), waits.ranks_of(unfinished)
         generation.broken = errors.default_group_lost(job.name, gone, culprits)
         for worker in generation.seats:
@@ -185,7 +184,7 @@ def _check_default_group(job: Job, generation: Generation) -> Steps[None]:
 
 def _was_left_over(latest: Roster, worker_id: int, hello: Hello) -> bool:
     # One that was seated again has left the list, so it can't come back after it was replaced.
-    return hello.parked and worker_id in latest.left_over
+    return hello.parked and worker_id in latest.left_over_ids
 
 
 def _is_ahead_of_the_store(job: Job, hello: Hello) -> bool:
@@ -235,13 +234,15 @@ def _listed_rank(roster: Roster, worker_id: int, hello: Hello) -> int | None:
         is_unknown = len(ids) == hello.claim.world_size and ids[rank] == UNKNOWN_WORKER
         return rank if is_unknown else None
     may_have_moved = roster.recovered and (hello.parked or hello.claim.spare)
-    return ids.index(worker_id) if may_have_moved and worker_id in ids else None
+    return roster.ranks_by_id.get(worker_id) if may_have_moved else None
 
 
 def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -> Steps[None]:
     rank = worker.claim.rank
     generation.disconnected.pop(rank, None)
     generation.gone.pop(rank, None)
+    if generation.release is None:
+        generation.release = worker.claim.release
     for group in list(worker.groups):
         grants.set_phase(generation, worker, group, None)
     told = hello.generation == generation.roster.id
@@ -251,7 +252,7 @@ def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -
         job.unreviewed |= not generation.elastic
         generation.elastic = True
         if worker.terms.finished:
-            spares.on_finished(job, generation)
+            yield from spares.on_finished(job, generation)
     if worker.stage.is_parked:
         spares.tell_if_finished(job, generation, worker)
         generation.gone[rank] = worker

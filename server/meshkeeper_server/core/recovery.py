@@ -5,11 +5,13 @@ Which groups are kept is not decided here: their members settle that in the next
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from meshkeeper_proto.protocol.messages import Recovering, Traffic
 
 from .events import EventKind
 from .state import Generation, Group, Job, Recovery, Worker
-from .steps import SEND_COST, Steps
+from .steps import SEND_COST, Steps, collect, every, those
 
 # A running member may be just about to post the receive for a parked member's send.
 _UNBALANCED_SECONDS = 0.5
@@ -50,14 +52,15 @@ def review(job: Job, generation: Generation, recovery: Recovery) -> Steps[int]:
     looked = 0
     for group in recovery.traffic:
         if group not in recovery.closed:
-            members = [generation.seats[rank] for rank in group.members]
-            running = [worker for worker in members if worker.claim.rank not in generation.gone]
+            members = yield from collect(map(generation.seats.__getitem__, group.members))
+            running = yield from those(members, lambda w: w.claim.rank not in generation.gone)
             looked += len(members)
-            yield 2 + len(members)
             # Ranks that meet no parked one would never hear of the recovery.
             overdue = len(members) > 1 and job.now >= recovery.since + job.timing.recovery_grace
             mixed = len(running) < len(members)
-            if running and (overdue or (mixed and _must_close(job, recovery, group, members))):
+            if running and (
+                overdue or (mixed and (yield from _must_close(job, recovery, group, members)))
+            ):
                 recovery.closed.add(group)
                 for worker in running:
                     job.send(worker, Recovering(generation.roster.id, (group.identity.key,)))
@@ -65,15 +68,20 @@ def review(job: Job, generation: Generation, recovery: Recovery) -> Steps[int]:
     return looked
 
 
-def _must_close(job: Job, recovery: Recovery, group: Group, members: list[Worker]) -> bool:
+def _must_close(
+    job: Job, recovery: Recovery, group: Group, members: Sequence[Worker]
+) -> Steps[bool]:
     """Whether the running members may be blocked for good behind a parked or lost one."""
     traffic = recovery.traffic[group]
-    parked = [worker.claim.rank for worker in members if worker.stage.is_parked]
-    if not all(worker.alive for worker in members) or any(rank not in traffic for rank in parked):
+    parked = yield from those(members, lambda worker: worker.stage.is_parked)
+    all_alive = yield from every(members, lambda worker: worker.alive)
+    if not (all_alive and (yield from every(parked, lambda w: w.claim.rank in traffic))):
         return True
-    if max(t.collectives for t in traffic.values()) > min(traffic[r].collectives for r in parked):
+    fewest = min((yield from collect(traffic[w.claim.rank].collectives for w in parked)))
+    if not (yield from every(traffic.values(), lambda t: t.collectives <= fewest)):
         return True
-    if len(traffic) == len(members) and sum(t.balance for t in traffic.values()) % 2**64:
+    balances = yield from collect(t.balance for t in traffic.values())
+    if len(traffic) == len(members) and sum(balances) % 2**64:
         since = recovery.unbalanced_since.setdefault(group, job.now)
         return job.now >= since + _UNBALANCED_SECONDS
     return False

@@ -21,7 +21,7 @@ def review(job: Job) -> Steps[None]:
     looked = yield from joining.review(job)
     job.unreviewed = False
     if job.generation and not job.generation.spares_told:
-        spares.tell_all(job, job.generation)
+        yield from spares.tell_all(job, job.generation)
     if job.generation and job.generation.elastic:
         looked += yield from resizing.review(job, job.generation)
     if generation := job.generation:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from .state import Generation, Lobby, Worker
 from .status import Launch
-from .steps import Steps, pieces, those
+from .steps import Steps, pieces, set_of, those
 
 # A survivor can report a death sooner than the dead worker's connection is seen to close.
 _SECONDS_TO_NOTICE_A_DEATH = 1.0
@@ -59,7 +59,7 @@ def choose(
                     contested.append((claimants[0], claimants[1]))
             workers.append(best)
         yield len(ranks)
-    chosen = set(workers) if current else ()
+    chosen = (yield from set_of(workers)) if current else ()
     seats = current.seats if current else ()
     running = yield from those(seats, lambda seat: seat not in chosen and holds_its_rank(seat))
     return RosterChoice(workers, unclaimed, contested, (yield from _split_nodes(workers)), running)

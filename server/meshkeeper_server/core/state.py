@@ -255,6 +255,8 @@ class Generation:
     recovery: Recovery | None = None
     inherited: set[str] = field(default_factory=set)
     """Keys of groups from before a recovery that were neither kept nor rebuilt yet."""
+    release: str | None = None
+    """Its workers'. A new leader doesn't know it until one of them says Hello."""
     elastic: bool = False
     """Its workers run `attempts()`."""
     finished: bool = False

@@ -22,13 +22,24 @@ SEND_COST = 15
 _PIECE = 1024
 
 
-def advance(steps: Steps[None], budget: int = TICK_BUDGET) -> bool:
-    """Do one share. Returns whether there may be more to do."""
+def advance(steps: Steps[None], budget: int) -> bool:
+    """Spend the budget. Returns whether there may be more to do."""
     spent = 0
     for cost in steps:
         spent += cost
         if spent >= budget:
             return True
+    return False
+
+
+def share_of(steps: Steps[None]) -> Steps[bool]:
+    """Do one tick's share, itself in steps. Returns whether there may be more to do."""
+    spent = 0
+    for cost in steps:
+        spent += cost
+        if spent >= TICK_BUDGET:
+            return True
+        yield cost
     return False
 
 
@@ -48,13 +59,30 @@ def those(items: Iterable[Item], test: Callable[[Item], object]) -> Steps[list[I
     return passed
 
 
+def every(items: Iterable[Item], test: Callable[[Item], object]) -> Steps[bool]:
+    """As `all`, for a test that takes about a microsecond."""
+    for piece in pieces(items):
+        if not all(map(test, piece)):
+            return False
+        yield len(piece)
+    return True
+
+
 def collect(items: Iterable[Item]) -> Steps[tuple[Item, ...]]:
-    """For items that take under a microsecond each."""
+    """For items that take under a microsecond each. One that `items` skips isn't counted."""
     collected: list[Item] = []
     for piece in pieces(items):
         collected += piece
         yield len(piece)
     return tuple(collected)
+
+
+def set_of(items: Iterable[Item]) -> Steps[set[Item]]:
+    found: set[Item] = set()
+    for piece in pieces(items):
+        found.update(piece)
+        yield len(piece)
+    return found
 
 
 def ordered(items: Iterable[Item], key: Callable[[Item], Any]) -> Steps[Iterator[Item]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR, MAX_TIMELINE_ENTRIES
@@ -17,6 +17,8 @@ from .wording import lines
 
 _LONGEST_TEXT = 2000
 _MOST_RANK_BLOCKS = 256
+_MOST_RANKS_FOLDED = 16_384
+"""The search for a pattern takes about a microsecond a rank, on the event loop."""
 _DURATION = re.compile(r"\d+ s\b")
 _KINDS = {
     EventKind.FORMED: "started",
@@ -78,13 +80,15 @@ def _gist(entry: Entry) -> object:
     return entry.kind, entry.ranks, _DURATION.sub("", entry.text)
 
 
-def _compact(ranks: Sequence[int]) -> Ranks | None:
-    """Of ascending ranks. A long list that has no pattern is cut."""
+def _compact(ranks: tuple[int, ...]) -> Ranks | None:
+    """Of ascending ranks. A long list that has no plain pattern is cut."""
     if not ranks:
         return None
-    if ranks[-1] - ranks[0] + 1 == len(ranks):
-        return Ranks.of(range(ranks[0], ranks[-1] + 1))
-    whole = Ranks.of(ranks)
-    return (
-        whole if len(whole.blocks) <= _MOST_RANK_BLOCKS else Ranks.of(ranks[:MAX_RANKS_PER_ERROR])
-    )
+    spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
+    if len(spaced) == len(ranks) and (spaced.step == 1 or tuple(spaced) == ranks):
+        return Ranks.of(spaced)
+    if len(ranks) <= _MOST_RANKS_FOLDED:
+        whole = Ranks.of(ranks)
+        if len(whole.blocks) <= _MOST_RANK_BLOCKS:
+            return whole
+    return Ranks.of(ranks[:MAX_RANKS_PER_ERROR])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import TypeVar
 
 from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR
@@ -31,10 +32,12 @@ Answer = TypeVar("Answer")
 _MOST_GROUPS_FOLLOWED = 64
 _SECONDS_CACHED_PER_RANK = 20e-6
 
+_rank_of = attrgetter("claim.rank")
+
 
 def ranks_of(workers: Iterable[Worker]) -> tuple[int, ...]:
     """As an error carries them."""
-    return tuple(sorted({worker.claim.rank for worker in workers})[:MAX_RANKS_PER_ERROR])
+    return tuple(sorted(set(map(_rank_of, workers)))[:MAX_RANKS_PER_ERROR])
 
 
 def ask_of(worker: Worker) -> Ask | None:
@@ -159,7 +162,8 @@ def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
     if not (missing or rivals or running):
         missing = tuple(choice.unclaimed)
     seats = generation.seats if generation else []
-    old_seats = yield from collect(seats[rank] for rank in missing if rank < len(seats))
+    had_seats = yield from those(missing, lambda rank: rank < len(seats))
+    old_seats = yield from collect(map(seats.__getitem__, had_seats))
     adopted = yield from those(choice.workers, lambda w: w.claim.rank not in lobby.claims)
     taken_in = {launch, *(worker.launch for worker in adopted[:1])}
     others = [other for other in {**lobby.others_seen, **job.lobbies} if other not in taken_in]
@@ -171,6 +175,7 @@ def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
         )
     culprits = running.ranks if running else missing or ranks_of(rivals or choice.still_running)
     elastic = yield from those(choice.workers, lambda worker: worker.terms)
+    offers = yield from those(job.spares.values(), lambda worker: worker.offer)
     return JoinWait(
         launch,
         first=next(iter(lobby.claims.values()))[0].claim,
@@ -185,7 +190,7 @@ def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
         other_lobbies=sample(shown, len(others)),
         culprits=culprits[:MAX_RANKS_PER_ERROR],
         terms=elastic[0].terms if elastic else None,
-        spares=sum(worker.offer is not None for worker in job.spares.values()),
+        spares=len(offers),
     )
 
 

@@ -1,6 +1,7 @@
 """An event that concerns every rank of a large job is done in steps, whose work is counted."""
 
 import random
+import sys
 from itertools import islice
 from operator import neg
 
@@ -8,11 +9,12 @@ import pytest
 
 from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError, RankLostError
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import waits
+from meshkeeper_server.core import steps, waits
 from meshkeeper_server.core.snapshot import status_of
 from meshkeeper_server.core.state import Timing
 from meshkeeper_server.core.steps import finish, ordered
 from tests.server.core.links.test_board import build
+from tests.server.core.long_life import longest_steps
 from tests.server.core.story import Story, group, mesh
 
 SIZE = 3000
@@ -94,12 +96,12 @@ def steps_of(story):
 
     def count(worker, message):
         story.core.on_message(worker.stream, worker.id, message, story.now)
-        steps = 1
+        taken = 1
         while story.core.is_unfinished("job-42"):
             story.core.carry_on("job-42", story.now)
-            steps += 1
+            taken += 1
         story.take_effects()
-        return steps
+        return taken
 
     return count
 
@@ -205,6 +207,32 @@ def test_a_status_is_of_one_generation_though_the_job_goes_on_while_it_is_taken(
     story.join(2)
     status = finish(reading)
     assert (status.generation, status.world_size, status.workers_connected) == (2, 2, 2)
+
+
+def lines_run(function, *arguments):
+    count = 0
+
+    def trace(frame, event, _):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function(*arguments)
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def test_no_step_in_a_job_s_life_grows_with_the_job(monkeypatch):
+    monkeypatch.setattr(steps, "_PIECE", 8)
+    small, large = (
+        dict(longest_steps(size, Timing(step_budget=16), lines_run)) for size in (256, 1024)
+    )
+    assert len(large) == 11
+    assert {e: (small[e], n) for e, n in large.items() if n > small[e] + 256} == {}
 
 
 def test_a_long_list_is_sorted_in_pieces():

@@ -1,8 +1,11 @@
 """What happened to a job, as it is stored."""
 
-from meshkeeper_proto.limits import MAX_TIMELINE_ENTRIES
+import pytest
+
+from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR, MAX_TIMELINE_ENTRIES
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_server.core import timeline
+from meshkeeper_server.core.events import EventKind
 from tests.server.core.story import group
 
 
@@ -20,6 +23,21 @@ def test_a_clean_run_starts_and_finishes(story):
     for worker in story.join(4):
         worker.leave()
     assert kinds_and_ranks(read(story)) == [("started", "0-3"), ("finished", "")]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "kept"),
+    [
+        (range(1, 100_000, 2), 50_000),
+        ([0, 2, 3, 6], 4),
+        ([rank for rank in range(20_000) if rank % 16 < 8], 10_000),
+        ([rank for rank in range(100_000) if rank % 16 < 8], MAX_RANKS_PER_ERROR),
+    ],
+)
+def test_an_entry_s_ranks_are_cut_only_if_they_are_many_and_uneven(story, ranks, kept):
+    story.join(1)
+    story.job().note(EventKind.ENDED, ranks)
+    assert list(read(story)[-1].ranks.sequence()) == list(ranks[:kept])
 
 
 def test_the_first_exception_stands_alone_and_those_that_follow_are_folded(story):

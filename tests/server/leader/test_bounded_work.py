@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import gc
 import itertools
+import random
 import sys
 import threading
 from collections import Counter
@@ -19,12 +20,13 @@ from meshkeeper_proto.protocol import codec, wire
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.protocol.links import LinkPhase, LinkState
-from meshkeeper_proto.protocol.reader import WorkerReader
+from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.core import names, remains
 from meshkeeper_server.core.coordinator import Coordinator
+from meshkeeper_server.core.durable import Tag
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.leader import fairness, parsing
+from meshkeeper_server.leader import fairness, parsing, records
 from meshkeeper_server.leader.intake import Intake
 from meshkeeper_server.leader.streams import Pacer, WorkStream
 from tests.server.core.links.test_board import PAIR
@@ -167,6 +169,47 @@ def test_a_report_of_many_irregular_lists_spells_none_out_on_the_loop(work, phas
     assert list(work) == ["beside it"]
 
 
+def test_a_list_that_was_read_before_is_not_spelt_out_on_the_loop(work):
+    async def story(door):
+        stream, request = await door.join("large", 20_000), acquire(TANGLED, [0])
+        door.intake._reader.read(request)
+        work.clear()
+        await door.send(stream, request)
+        assert door.core.find("large").generation.open
+
+    asyncio.run(story(Door()))
+    assert work["beside it"] and not work["on the loop"]
+
+
+def shuffled(size):
+    return codec.write_ranks(rank_lists.Ranks.of(random.Random(0).sample(range(size), size)))
+
+
+def many_small_lists():
+    lists = (identity((at, [200, 3, 3], [20, 2, 3])).ranks for at in range(40))
+    return {"progress": pb.Progress(positions=[pb.Position(members=each) for each in lists])}
+
+
+def a_shuffled_mesh():
+    definition = pb.Mesh(name="job", dims=[pb.Dim(size=-1)], ranks=shuffled(4096))
+    return {"mesh": pb.MeshRequest(request=2, name="job", definition=definition)}
+
+
+def a_shuffled_link():
+    sides = [pb.LinkSide(job="job"), pb.LinkSide(job="other", ranks=shuffled(4000))]
+    definition = pb.LinkDefinition(name="weights", sides=sides, backend="gloo")
+    return {"link": pb.LinkState(definition=definition, phase=pb.LINK_PHASE_ASKING)}
+
+
+@pytest.mark.parametrize("body", [many_small_lists, a_shuffled_mesh, a_shuffled_link])
+def test_a_short_message_that_is_slow_to_read_is_read_once_and_not_quickly(work, body):
+    reader, message = WorkerReader(), pb.WorkerMessage(**body())
+    with pytest.raises(CostlyMessage):
+        reader.read(message, quickly=True)
+    assert work["on the loop"] <= QUICK_RANKS
+    assert reader.read(message) == reader.read(message, quickly=True) is not None
+
+
 def test_a_refusal_from_the_reading_thread_leaves_nothing_in_the_log(caplog):
     async def story(door):
         listed = acquire([(rank * 7 % 100_000, [], []) for rank in range(100_000)], [0])
@@ -187,6 +230,14 @@ def test_a_long_list_is_not_expanded_for_a_small_job(work):
 
     asyncio.run(story(Door()))
     assert not work
+
+
+def test_a_shuffled_list_is_stored_beside_the_loop_and_in_pieces():
+    sent = shuffled(40_000)
+    ranks = codec.read_ranks(sent)
+    assert max(map(len, ranks.encoded)) < sent.ByteSize() / 4
+    assert codec.write_ranks(ranks) == sent
+    assert records.are_costly({"job": [Tag(identities.Identity(ranks, "gloo"), "tag", "", "")]})
 
 
 def test_a_report_of_many_groups_is_taken_in_steps():

@@ -28,7 +28,7 @@ RULES = {
     "waiting before shrinking": (seating, "choose", _impatient, "shrank too soon"),
     "keeping a place in the slice": (seating.Slices, "place", lambda *_: 0, "last copy"),
     "a spare's run id": (spares, "_may_join", lambda *_: True, "a foreign spare"),
-    "taking in latecomers": (spares, "take_in_latecomers", lambda *_: None, "got Dup|got Miss"),
+    "taking in latecomers": (spares, "take_in_latecomers", lambda *_: (), "got Dup|got Miss"),
     "telling spares of the end": (spares, "_outlook", lambda *_: 2, "waits on"),
     "asking peers": (suspects, "wanted", lambda *_: False, "never finished|got "),
 }

@@ -9,7 +9,7 @@ from ..durable import DropPins, Pin
 from ..lifecycle import Stage
 from ..state import Generation, Job, Worker
 from ..status import Launch
-from ..steps import Steps
+from ..steps import SEND_COST, Steps, collect, every, those
 from ..wording import errors
 from . import seating, spares
 from .seating import Reason, Slices
@@ -26,8 +26,8 @@ def review(job: Job, generation: Generation) -> Steps[int]:
             job.unreviewed = True  # The time to shrink comes without any message.
             if (yield from _reform(job, generation, launch)):
                 return 0
-    spares.take_in_latecomers(job, generation)
-    _offer_growth(job, generation)
+    yield from spares.take_in_latecomers(job, generation)
+    yield from _offer_growth(job, generation)
     return looked
 
 
@@ -40,17 +40,22 @@ def _reform(job: Job, generation: Generation, launch: Launch) -> Steps[bool]:
     if len(generation.gone) + len(generation.disconnected) < len(generation.seats):
         return False
     claims = yield from roster.choose(launch, job.lobbies, generation)
-    survivors = [worker for worker in claims.workers if worker.generation is generation]
+    survivors = yield from those(claims.workers, lambda worker: worker.generation is generation)
     if claims.still_running or not survivors:
         return False
     in_doubt = {worker for pair in (*claims.contested, *claims.split_nodes) for worker in pair}
-    replacements = [w for w in claims.workers if w.generation is None and w not in in_doubt]
-    since = generation.recovery.since if generation.recovery else min(w.since for w in survivors)
-    chosen = seating.choose(
+    replacements = yield from those(
+        claims.workers, lambda worker: worker.generation is None and worker not in in_doubt
+    )
+    if generation.recovery:
+        since = generation.recovery.since
+    else:
+        since = min((yield from collect(worker.since for worker in survivors)))
+    chosen = yield from seating.choose(
         seating.Candidates(
             survivors,
             replacements,
-            spares.ready(job, generation),
+            (yield from spares.ready(job, generation)),
             len(generation.seats),
             generation.roster.launch_size,
             _slices(job),
@@ -58,24 +63,22 @@ def _reform(job: Job, generation: Generation, launch: Launch) -> Steps[bool]:
             may_grow=job.now >= job.no_growth_until,
         )
     )
-    yield launch.world_size
     if chosen.reason is Reason.CLAIMS_OUTDATED:
-        for worker in replacements:
-            spares.add(job, worker)
+        yield from spares.add_all(job, replacements)
     elif chosen.reason is Reason.NO_SLICES:
         error = errors.cannot_shrink(job.name, job.record.pins.get(job.name), claims.unclaimed)
         for worker in survivors:
             assert worker.join
             job.refuse(worker, worker.join.request, error)
             joining.leave(job, worker)
+            yield SEND_COST
     elif chosen.workers:
         if chosen.reason is Reason.GROWTH_FAILED:
             job.no_growth_until = job.now + _PAUSE_AFTER_FAILED_GROWTH
         if len(chosen.workers) != len(generation.seats):
             _unpin_fixed_meshes(job)
         yield from joining.form(job, launch, list(chosen.workers), chosen.left_over)
-        for worker in chosen.left_over:
-            spares.add(job, worker)
+        yield from spares.add_all(job, chosen.left_over)
     return bool(chosen.workers)
 
 
@@ -93,19 +96,20 @@ def _unpin_fixed_meshes(job: Job) -> None:
             job.write(Pin(pin))
 
 
-def _offer_growth(job: Job, generation: Generation) -> None:
+def _offer_growth(job: Job, generation: Generation) -> Steps[None]:
     if generation.recovery:
         return
     slices = _slices(job) if len(generation.seats) < generation.roster.launch_size else None
-    possible = slices is not None and len(spares.ready(job, generation)) >= slices.size
+    possible = slices is not None and len((yield from spares.ready(job, generation))) >= slices.size
     offered = (
         possible
         and job.now >= job.no_growth_until
         and not (generation.gone or generation.disconnected or generation.finished)
-        and all(seat.stage is Stage.RUNNING for seat in generation.seats)
+        and (yield from every(generation.seats, lambda seat: seat.stage is Stage.RUNNING))
     )
     job.unreviewed |= possible
     if offered != generation.growth_offered:
         generation.growth_offered = offered
         for seat in generation.seats:
             job.send(seat, Growth(generation.roster.id, offered))
+            yield SEND_COST

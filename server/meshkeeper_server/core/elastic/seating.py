@@ -12,10 +12,12 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from meshkeeper_proto.model.mesh import Mesh
 
 from ..state import Worker
+from ..steps import Steps, collect, ordered, set_of, those
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,15 +82,16 @@ class Seating:
     """Survivors without one."""
 
 
-def choose(candidates: Candidates) -> Seating:
-    reason, size = _size(candidates)
+def choose(candidates: Candidates) -> Steps[Seating]:
+    reason, size = yield from _size(candidates)
     if size not in (0, candidates.world_size) and candidates.replacements:
         return Seating(Reason.CLAIMS_OUTDATED)
-    return _seat(candidates, reason, size) if size else Seating(reason)
+    return (yield from _seat(candidates, reason, size)) if size else Seating(reason)
 
 
-def _size(c: Candidates) -> tuple[Reason, int]:
-    terms = [worker.terms for worker in c.survivors if worker.terms]
+def _size(c: Candidates) -> Steps[tuple[Reason, int]]:
+    # However many the ranks are, their terms are of a few kinds.
+    terms = list(filter(None, (yield from set_of(worker.terms for worker in c.survivors))))
     came = len(c.survivors) + len(c.replacements) + len(c.spares)
     most = min(came - came % c.slices.size if c.slices else came, c.launch_size)
     last_built = max((t.built_size for t in terms), default=0)
@@ -108,11 +111,16 @@ def _size(c: Candidates) -> tuple[Reason, int]:
     return Reason.SHRUNK, most
 
 
-def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
+def _seat(c: Candidates, reason: Reason, size: int) -> Steps[Seating]:
     slices = c.slices or Slices(1, 1)
-    seats = {worker.claim.rank: worker for worker in c.replacements}
-    holders = [w for w in c.survivors if w.terms and w.terms.has_state]
-    others = [w for w in c.survivors if not (w.terms and w.terms.has_state)]
+    seats: dict[int, Worker] = {}
+    for worker in c.replacements:
+        seats[worker.claim.rank] = worker
+        yield 1
+    holders = yield from those(c.survivors, _has_state)
+    others = yield from those(c.survivors, lambda worker: not _has_state(worker))
+    # Seats that a survivor without a copy could keep are given away last.
+    kept = yield from set_of(worker.claim.rank for worker in others)
     unseated: list[Worker] = []
     for workers in (holders, others):
         to_move: defaultdict[int, deque[Worker]] = defaultdict(deque)
@@ -123,13 +131,20 @@ def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
                 seats[rank] = worker
             else:
                 to_move[place].append(worker)
-        # Seats that a survivor without a copy could keep are given away last.
-        kept = {worker.claim.rank for worker in others}
-        for rank in sorted(set(range(size)) - set(seats), key=lambda r: (r in kept, r)):
+            yield 2
+        free = yield from those(range(size), lambda rank: rank not in seats)
+        for rank in (yield from ordered(free, lambda rank: rank in kept)):
             if movers := to_move.get(slices.place(rank, size)):
                 seats[rank] = movers.popleft()
-        unseated += sorted((w for ws in to_move.values() for w in ws), key=lambda w: w.claim.rank)
+            yield 2
+        by_rank = yield from ordered(chain.from_iterable(to_move.values()), lambda w: w.claim.rank)
+        unseated += yield from collect(by_rank)
     # The spares of one host get neighbouring ranks, as those of a launch have.
-    rest = deque([*unseated, *sorted(c.spares, key=lambda w: (w.claim.host, w.claim.pid))])
-    seated = [seats.get(rank) or rest.popleft() for rank in range(size)]
-    return Seating(reason, seated, [worker for worker in rest if not worker.claim.spare])
+    by_host = yield from ordered(c.spares, lambda w: (w.claim.host, w.claim.pid))
+    rest = chain(unseated, by_host)
+    seated = yield from collect(seats.get(rank) or next(rest) for rank in range(size))
+    return Seating(reason, seated, (yield from those(rest, lambda w: not w.claim.spare)))
+
+
+def _has_state(worker: Worker) -> bool:
+    return worker.terms is not None and worker.terms.has_state

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
+
 from meshkeeper_proto.protocol.messages import Outlook, Standby
 
 from .. import joining
 from ..lifecycle import Stage
 from ..state import Generation, Job, Worker
 from ..status import Launch
+from ..steps import SEND_COST, Steps, every, set_of, those
 
 
 def add(job: Job, worker: Worker) -> None:
@@ -22,29 +26,38 @@ def add(job: Job, worker: Worker) -> None:
     job.unreviewed = True
 
 
-def ready(job: Job, generation: Generation) -> list[Worker]:
-    return [w for w in job.spares.values() if w.offer and _may_join(generation, w)]
+def add_all(job: Job, workers: Iterable[Worker]) -> Steps[None]:
+    for worker in workers:
+        add(job, worker)
+        yield SEND_COST
 
 
-def tell_all(job: Job, generation: Generation) -> None:
+def ready(job: Job, generation: Generation) -> Steps[list[Worker]]:
+    return those(job.spares.values(), lambda w: w.offer and _may_join(generation, w))
+
+
+def tell_all(job: Job, generation: Generation) -> Steps[None]:
     generation.spares_told = True
     for worker in job.spares.values():
         job.send(worker, Standby(_outlook(generation, worker)))
+        yield SEND_COST
 
 
-def on_end(job: Job, generation: Generation, outlook: Outlook) -> None:
+def on_end(job: Job, generation: Generation, outlook: Outlook) -> Steps[None]:
     for worker in job.spares.values():
         if _may_join(generation, worker) and not generation.finished:
             job.send(worker, Standby(outlook))
+        yield SEND_COST
 
 
-def on_finished(job: Job, generation: Generation) -> None:
+def on_finished(job: Job, generation: Generation) -> Steps[None]:
     """One rank's last vote has passed, so all ranks got there, even if theirs then failed."""
     if not generation.finished:
         generation.finished = True
-        tell_all(job, generation)
+        yield from tell_all(job, generation)
         for seat in generation.gone.values():
             tell_if_finished(job, generation, seat)
+            yield SEND_COST
 
 
 def tell_if_finished(job: Job, generation: Generation, seat: Worker) -> None:
@@ -52,23 +65,25 @@ def tell_if_finished(job: Job, generation: Generation, seat: Worker) -> None:
         job.send(seat, Standby(Outlook.FINISHED))
 
 
-def take_in_latecomers(job: Job, generation: Generation) -> None:
+def take_in_latecomers(job: Job, generation: Generation) -> Steps[None]:
     """A restarted worker whose rank went to a spare, or was dropped, becomes a spare itself."""
     seats, stored = generation.seats, generation.roster
-    late = [w for w in job.newcomers.values() if w.join and not w.stage.is_parked]
-    connected = next((seat for seat in seats if seat.stream), None) if late else None
-    if connected is None or not all(seat.has_said_hello or not seat.alive for seat in seats):
+    late = yield from those(job.newcomers.values(), lambda w: w.join and not w.stage.is_parked)
+    if not late or (yield from every(seats, lambda seat: seat.stream is None)):
         return
-    launch = Launch(stored.launch_size, stored.run_id, stored.launch_id, connected.claim.release)
+    if not (yield from every(seats, lambda seat: seat.has_said_hello or not seat.alive)):
+        return
+    launch = Launch(stored.launch_size, stored.run_id, stored.launch_id, generation.release or "")
     # If the first holder of its rank still runs, the newcomer is a stray, and no replacement.
-    running = {w.claim.launch_rank for w in (*seats, *job.spares.values()) if w.alive}
+    alive = yield from those(chain(seats, job.spares.values()), lambda worker: worker.alive)
+    running = yield from set_of(worker.claim.launch_rank for worker in alive)
     for worker in late:
         rank = worker.claim.rank
-        if worker.launch not in (launch, launch.without_id()) or rank in running:
-            continue
-        if len(seats) < stored.launch_size or seats[rank].stream:
+        is_ours = worker.launch in (launch, launch.without_id()) and rank not in running
+        if is_ours and (len(seats) < stored.launch_size or seats[rank].stream):
             running.add(rank)
             add(job, worker)
+        yield SEND_COST
 
 
 def _outlook(generation: Generation | None, spare: Worker) -> Outlook:
@@ -78,7 +93,5 @@ def _outlook(generation: Generation | None, spare: Worker) -> Outlook:
 
 
 def _may_join(generation: Generation, spare: Worker) -> bool:
-    # A seat that a new leader knows only from the store has no release yet.
-    release = next((s.claim.release for s in generation.seats if s.has_said_hello), None)
     is_same_run = spare.claim.run_id in ("", generation.roster.run_id)
-    return is_same_run and release in (None, spare.claim.release)
+    return is_same_run and generation.release in (None, spare.claim.release)

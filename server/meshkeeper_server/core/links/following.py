@@ -24,7 +24,7 @@ from ..lifecycle import Presence
 from ..link_status import LinkedCulprit, LinkedHang, LinkedWait
 from ..state import Generation, Job, Worker
 from ..status import SAMPLE_SIZE
-from ..steps import SEND_COST, TICK_BUDGET, Steps
+from ..steps import SEND_COST, TICK_BUDGET, Steps, collect, those
 from ..watching import hangs, waits
 from ..watching.waits import Absence, Scene, Sighting
 from ..watching.watches import Watches
@@ -44,10 +44,33 @@ class _Part:
     generation: Generation
     first: int
     """The number that its rank 0 has there."""
+    size: int
     shifted: dict[Ranks, Ranks] = field(default_factory=dict)
 
 
-class Follower:
+def follow(
+    job: Job,
+    scope: Container[str] | None,
+    jobs: Callable[[], Directory],
+    links: LinkBoard,
+    watches: Watches,
+) -> Steps[LinkedHang | None]:
+    """None unless the job has waited on a link for long, and somebody is to blame.
+
+    A huge generation that ends between two steps is taken apart. The search then begins anew.
+    """
+    while True:
+        follower = _Follower(job, scope, jobs, links, watches)
+        steps = follower.follow()
+        try:
+            while follower.is_whole():
+                yield next(steps)
+        except StopIteration as end:
+            hang: LinkedHang | None = end.value
+            return hang
+
+
+class _Follower:
     def __init__(
         self,
         job: Job,
@@ -67,9 +90,11 @@ class Follower:
         self._asked: dict[int, tuple[float, bool]] = {}
         """When, and whether for its stack too."""
 
+    def is_whole(self) -> bool:
+        return all(len(part.generation.seats) == part.size for part in self._parts.values())
+
     def follow(self) -> Steps[LinkedHang | None]:
-        """None unless the job has waited on a link for long, and somebody is to blame."""
-        if not self._add_job(self._name):
+        if not (yield from self._add_job(self._name)):
             return None
         for round_ in range(_MOST_ROUNDS + 1):
             scene = yield from self._scene()
@@ -83,28 +108,29 @@ class Follower:
             if not unasked or round_ == _MOST_ROUNDS:
                 break
             yield from self._ask(unasked, with_stack=named)
-        return self._describe(hang, scene) if hang else None
+        return (yield from self._describe(hang, scene)) if hang else None
 
     # ---- The common world
 
-    def _add_job(self, name: str) -> bool:
-        job = self._jobs().find(name)
-        generation = job and (job.generation or _ended(job))
-        fits = generation and self._size + len(generation.seats) <= MAX_WORLD_SIZE
-        if name not in self._parts and generation and fits:
-            self._parts[name] = _Part(name, generation, self._size)
-            self._size += len(generation.seats)
+    def _add_job(self, name: str) -> Steps[bool]:
+        if name not in self._parts and (job := self._jobs().find(name)):
+            generation = job.generation or (yield from _ended(job))
+            if generation and self._size + len(generation.seats) <= MAX_WORLD_SIZE:
+                self._parts[name] = _Part(name, generation, self._size, len(generation.seats))
+                self._size += len(generation.seats)
         return name in self._parts
 
-    def _add_link(self, job: str, tag: str) -> None:
+    def _add_link(self, job: str, tag: str) -> Steps[None]:
         instance = self._links.instance(tag)
         if tag in self._instances or instance is None or job not in instance.definition.jobs:
             return
-        if all(map(self._add_job, instance.definition.jobs)):
-            parts = self._parts
-            if all(rank < len(parts[of].generation.seats) for of, rank in instance.places):
-                self._instances[tag] = instance
-                self._members[tag] = Ranks.of(parts[of].first + r for of, r in instance.places)
+        for name in instance.definition.jobs:
+            if not (yield from self._add_job(name)):
+                return
+        parts = self._parts
+        if all(rank < parts[of].size for of, rank in instance.places):
+            self._instances[tag] = instance
+            self._members[tag] = Ranks.of(parts[of].first + r for of, r in instance.places)
 
     def _may_see(self, job: str) -> bool:
         return self._scope is None or job in self._scope
@@ -118,18 +144,20 @@ class Follower:
         now, scenes = self._jobs().now, {}
         while name := next((name for name in self._parts if name not in scenes), None):
             reports = self._watches.reports_of(name, self._parts[name].generation)
-            own = (yield from reports.scene()) if reports else _unwatched(self._parts[name], now)
+            own = yield from reports.scene() if reports else _unwatched(self._parts[name], now)
             scenes[name] = own
             for seen in own.sightings.values() if self._may_see(name) else ():
                 for position in seen.positions.values() if seen.is_stuck else ():
                     if position.pending:
-                        self._add_link(name, position.name)
+                        yield from self._add_link(name, position.name)
                 yield 3
         sightings: dict[int, Sighting] = {}
         absences: dict[int, Absence] = {}
         for name, own in scenes.items() if self._instances else ():
             part = self._parts[name]
-            absences |= {part.first + rank: away for rank, away in own.absences.items()}
+            for rank, away in own.absences.items():
+                absences[part.first + rank] = away
+                yield 1
             for rank, seen in own.sightings.items():
                 # A stuck rank says when it moves on. Any other's word may be long out of date.
                 if seen.is_stuck or seen.at >= self._began:
@@ -142,6 +170,7 @@ class Follower:
                 is_watched = self._parts[job].generation.seats[rank].watched
                 absences[number] = Absence(Cause.SILENT if is_watched else Cause.UNWATCHED, now)
                 sightings.pop(number, None)
+            yield 2
         return (yield from self._within_reach(Scene(now, self._size, sightings, absences)))
 
     def _translate(self, part: _Part, seen: Sighting) -> Sighting:
@@ -150,10 +179,9 @@ class Follower:
             members = self._members.get(name)
             if members and members.size == position.members.size:
                 positions[name] = _renumbered(position if is_visible else _bare(position), members)
-            elif is_visible and position.members.highest < len(part.generation.seats):
+            elif is_visible and position.members.highest < part.size:
                 if position.members not in part.shifted:
-                    shifted = Ranks.of(part.first + r for r in position.members.sequence())
-                    part.shifted[position.members] = shifted
+                    part.shifted[position.members] = position.members.shifted(part.first)
                 positions[name] = _renumbered(position, part.shifted[position.members])
         is_stuck = seen.is_stuck and any(position.pending for position in positions.values())
         stack = seen.stack if is_visible else ()
@@ -162,10 +190,10 @@ class Follower:
     def _within_reach(self, scene: Scene) -> Steps[Scene]:
         """Another job's waits count only if ours lead to them."""
         graph = yield from waits.build(scene)
-        size = len(self._parts[self._name].generation.seats)
-        queue = [number for number in graph.inside if number < size]
+        queue = yield from those(graph.inside, lambda n: n < self._parts[self._name].size)
         reached, nodes = set(queue), set()
         while queue:
+            yield 1
             for node in graph.inside.get(queue.pop(), ()):
                 if node not in nodes:
                     nodes.add(node)
@@ -173,17 +201,19 @@ class Follower:
                     reached |= new
                     queue += new
                     yield len(node.awaited) + len(node.waiting)
-        sightings = {
-            number: seen if number in reached else replace(seen, is_stuck=False)
-            for number, seen in scene.sightings.items()
-        }
-        absences = {number: away for number, away in scene.absences.items() if number in reached}
+        yield from graph.clear()
+        sightings: dict[int, Sighting] = {}
+        for number, seen in scene.sightings.items():
+            sightings[number] = seen if number in reached else replace(seen, is_stuck=False)
+            yield 2
+        away = yield from those(scene.absences, reached.__contains__)
+        absences = {number: scene.absences[number] for number in away}
         return replace(scene, sightings=sightings, absences=absences)
 
     # ---- Asking and answering
 
     def _ask(self, numbers: Iterable[int], with_stack: Container[int]) -> Steps[None]:
-        asked_at, awaited = self._jobs().now, []
+        asked_at, awaited = self._jobs().now, list[Member]()
         for number in dict.fromkeys(numbers):
             name, rank = self._member(number)
             generation, stack = self._parts[name].generation, number in with_stack
@@ -199,20 +229,20 @@ class Follower:
         deadline = self._jobs().now + _ANSWER_SECONDS
         while awaited and self._jobs().now < deadline:
             yield TICK_BUDGET
-            awaited = [member for member in awaited if not self._has_answered(member, asked_at)]
+            awaited = yield from those(awaited, lambda of: not self._has_answered(of, asked_at))
 
     def _has_answered(self, member: Member, since: float) -> bool:
         reports = self._watches.reports_of(member[0], self._parts[member[0]].generation)
         return reports is not None and reports.has_heard(member[1], since)
 
-    def _describe(self, hang: hangs.Hang, scene: Scene) -> LinkedHang:
-        def members(numbers: Iterable[int]) -> tuple[Member, ...]:
-            return tuple(map(self._member, numbers))
+    def _describe(self, hang: hangs.Hang, scene: Scene) -> Steps[LinkedHang]:
+        def members(numbers: Iterable[int]) -> Steps[tuple[Member, ...]]:
+            return collect(map(self._member, numbers))
 
-        def wait(waiting: Iterable[int], group: Position, operation: Operation) -> LinkedWait:
+        def wait(waiting: tuple[Member, ...], group: Position, operation: Operation) -> LinkedWait:
             instance, peer = self._instances.get(group.name), operation.peer
             return LinkedWait(
-                members(waiting),
+                waiting,
                 operation,
                 instance.definition.name if instance else "",
                 group.description,
@@ -227,32 +257,33 @@ class Follower:
                 claim = self._parts[name].generation.seats[rank].claim
                 details = Culprit(claim, cause or Cause.SILENT, seen.stack if seen else ())
             started = hang.operations.get(number)
-            culprits.append(LinkedCulprit(member, details, started and wait([number], *started)))
-        chain = tuple(
-            replace(
-                wait(step.waiting, step.group, step.operation),
-                awaited=members(step.awaited),
-                obstacle=step.obstacle,
-            )
-            for step in hang.chain
+            culprits.append(LinkedCulprit(member, details, started and wait((member,), *started)))
+        chain = []
+        for step in hang.chain:
+            waited = wait((yield from members(step.waiting)), step.group, step.operation)
+            awaited = yield from members(step.awaited)
+            chain.append(replace(waited, awaited=awaited, obstacle=step.obstacle))
+        all_culprits = yield from members(hang.culprits)
+        blocked = yield from members(hang.blocked)
+        return LinkedHang(
+            hang.verdict, hang.since, all_culprits, tuple(culprits), blocked, tuple(chain)
         )
-        all_culprits, blocked = members(hang.culprits), members(hang.blocked)
-        return LinkedHang(hang.verdict, hang.since, all_culprits, tuple(culprits), blocked, chain)
 
 
-def _ended(job: Job) -> Generation | None:
+def _ended(job: Job) -> Steps[Generation | None]:
     """Stands for the last generation of a job whose workers are all out of reach."""
     if (roster := job.record.roster) is None:
         return None
     size = len(roster.workers)
     claims = (Claim(job.name, r, size, roster.hosts[r], roster.pids[r]) for r in range(size))
-    seats = [Worker(UNKNOWN_WORKER, claim, job, Presence.LOST) for claim in claims]
-    return Generation(roster, seats, gone=dict(enumerate(seats)))
+    seats = yield from collect(Worker(UNKNOWN_WORKER, c, job, Presence.LOST) for c in claims)
+    return Generation(roster, list(seats), gone=dict(enumerate(seats)))
 
 
-def _unwatched(part: _Part, now: float) -> Scene:
+def _unwatched(part: _Part, now: float) -> Steps[Scene]:
     """Of a job that has reported no progress."""
-    lost = (rank for rank, seat in part.generation.gone.items() if seat.presence is Presence.LOST)
+    gone = part.generation.gone.copy()  # The job goes on between the steps.
+    lost = yield from those(gone, lambda rank: gone[rank].presence is Presence.LOST)
     return Scene(now, 0, {}, dict.fromkeys(lost, Absence(Cause.LOST, now)))
 
 

@@ -22,7 +22,7 @@ from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..diagnosis import Cause, Obstacle, OperationWait, Verdict
 from ..status import SAMPLE_SIZE
-from ..steps import Steps
+from ..steps import Steps, pieces, those
 from . import cycles, waits
 from .waits import Scene, WaitGraph, WaitNode
 
@@ -66,7 +66,9 @@ def find(scene: Scene, stall_after: float) -> Steps[Finding]:
     for rule in (search.difference, search.loss, search.cycle, search.stall, search.long_wait):
         if search.old and (hang := (yield from rule())):
             break
-    return Finding(hang, search.due, list(search.doubted()))
+    finding = Finding(hang, search.due, list(search.doubted()))
+    yield from search.graph.clear()
+    return finding
 
 
 class _Search:
@@ -86,7 +88,7 @@ class _Search:
             yield 1
             if rank in self.graph.inside:
                 continue
-            yield 3
+            yield 3 + len(nodes) // 8
             since = min(node.since for node in nodes)
             is_overdue = scene.now - since >= stall_after
             if absence := scene.absences.get(rank):
@@ -139,16 +141,18 @@ class _Search:
                 stopped_at[rank] = scene.absences[rank].since
             yield 1
         first_stop = min(stopped_at.values(), default=float("inf"))
-        lost: dict[int, Cause] = {}
+        lost: dict[int, Cause | None] = {}
         for rank, absence in scene.absences.items():
             stopped_others = -_NEWS_DELAY <= first_stop - absence.since <= self.stall_after
             if absence.cause is Cause.LOST and (rank in suspects or stopped_others):
                 lost[rank] = absence.cause
             yield 1
-        gone = lost or {rank: cause for rank, cause in suspects.items() if cause in _GONE}
+        away = yield from those(suspects.items(), lambda suspect: suspect[1] in _GONE)
+        gone = lost or dict(away)
         if not gone:
             return None
-        hang = yield from self._hang(Verdict.LOST, gone, self._awaiting([*gone, *stopped_at]))
+        ends = yield from self._awaiting([*gone, *stopped_at])
+        hang = yield from self._hang(Verdict.LOST, gone, ends)
         return replace(hang, bystanders=tuple(sorted(stopped_at.keys() - gone.keys())))
 
     def cycle(self) -> Steps[Hang | None]:
@@ -181,9 +185,8 @@ class _Search:
     def stall(self) -> Steps[Hang | None]:
         if not self.suspects:
             return None
-        return (
-            yield from self._hang(Verdict.STALLED, self.suspects, self._awaiting(self.suspects))
-        )
+        ends = yield from self._awaiting(self.suspects)
+        return (yield from self._hang(Verdict.STALLED, self.suspects, ends))
 
     def long_wait(self) -> Steps[Hang | None]:
         ancient = [n for n in self.old if self.scene.now - n.since >= PATIENCE * self.stall_after]
@@ -195,14 +198,19 @@ class _Search:
                     absence = self.scene.absences.get(rank)
                     busy[rank] = absence.cause if absence else Cause.BUSY
                 yield 2
-        ends = self._awaiting(busy) or [n for n in ancient if n.obstacle is Obstacle.NONE]
+        ends = yield from self._awaiting(busy)
+        ends = ends or [n for n in ancient if n.obstacle is Obstacle.NONE]
         return (yield from self._hang(Verdict.STALLED, busy, ends)) if ends else None
 
     # ---- From the culprits back to all who wait for them
 
-    def _awaiting(self, ranks: Iterable[int]) -> list[WaitNode]:
-        needed_by = self.graph.needed_by
-        return list({node: None for rank in ranks for node in needed_by.get(rank, ())})
+    def _awaiting(self, ranks: Iterable[int]) -> Steps[list[WaitNode]]:
+        found: dict[WaitNode, None] = {}
+        for rank in ranks:
+            nodes = self.graph.needed_by.get(rank, ())
+            found |= dict.fromkeys(nodes)
+            yield 1 + len(nodes) // 8
+        return list(found)
 
     def _hang(
         self,
@@ -245,6 +253,8 @@ class _Search:
         since = min(node.since for node in ends)
         overdue = next((n for n in ends if self.scene.now - n.since >= self.stall_after), ends[0])
         witnesses = frozenset([*ranks[:SAMPLE_SIZE], *(node.first for node in (overdue, *path))])
-        by_rank = {rank: culprits[rank] for rank in ranks}
-        yield len(ranks) // 4
+        by_rank: dict[int, Cause | None] = {}
+        for piece in pieces(ranks):
+            by_rank |= {rank: culprits[rank] for rank in piece}
+            yield len(piece) // 4
         return Hang(verdict, since, by_rank, tuple(sorted(blocked)), tuple(links), witnesses)

@@ -80,6 +80,15 @@ class WaitGraph:
         inside = self.inside.get(rank, [])
         return inside[:1] if node.obstacle is Obstacle.QUEUED else inside
 
+    def clear(self) -> Steps[None]:
+        """Freeing a huge job's graph at once would take a tenth of a second."""
+        for table in (self.inside, self.needed_by):
+            while table:
+                yield 1 + len(table.popitem()[1]) // 32
+        for node in self.nodes:
+            yield 1 + (len(node.waiting) + len(node.awaited)) // 32
+            node.waiting, node.awaited = [], []
+
 
 def build(scene: Scene) -> Steps[WaitGraph]:
     graph = WaitGraph()
@@ -155,7 +164,7 @@ def _resolve_collective(scene: Scene, graph: WaitGraph, node: WaitNode) -> Steps
     variants: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     missing, queued = [], []
     all_asked = True
-    for rank in node.group.members.sequence():
+    for rank in node.group.members.walk():
         yield 3
         if rank >= scene.world_size:
             continue
@@ -219,7 +228,7 @@ def _resolve_open_receive(scene: Scene, node: WaitNode) -> Steps[None]:
     if node.group.members.highest >= scene.world_size:
         node.obstacle = Obstacle.FOREIGN
         return
-    for rank in node.group.members.sequence():
+    for rank in node.group.members.walk():
         if rank not in receivers:
             node.awaited.append(rank)
             node.obstacle = Obstacle.NOT_STARTED

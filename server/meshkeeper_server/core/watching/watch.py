@@ -15,7 +15,7 @@ from ..diagnosis import Cause, Culprit, Diagnosis, Verdict
 from ..events import Event, EventKind
 from ..state import Generation, Job
 from ..status import SAMPLE_SIZE
-from ..steps import SEND_COST, TICK_BUDGET, Steps, advance
+from ..steps import SEND_COST, TICK_BUDGET, Steps, share_of, those
 from ..wording import verdicts
 from . import hangs, paces
 from .reports import Reports
@@ -53,16 +53,16 @@ class JobWatch:
         is_busy = self._following or self._comparing or self.reports.stuck
         return bool(is_busy) or now >= self._next_comparison
 
-    def on_tick(self, job: Job) -> None:
+    def on_tick(self) -> Steps[None]:
         if not self._following and self._has_long_wait():
             self._following = self._follow_waits()
-        if self._following and not (self.reports.stuck and advance(self._following)):
+        if self._following and not (self.reports.stuck and (yield from share_of(self._following))):
             self._following = None
             self._end_hang()
             self.reports.keep_only_the_stuck()
-        if not self._comparing and job.now >= self._next_comparison:
+        if not self._comparing and self._job.now >= self._next_comparison:
             self._comparing = self._compare_paces()
-        if self._comparing and not advance(self._comparing):
+        if self._comparing and not (yield from share_of(self._comparing)):
             self._comparing = None
         self.reports.end_tick()
 
@@ -137,11 +137,10 @@ class JobWatch:
         )
         self.reports.has_moved = False
         self._announce(diagnosis)
-        yield len(hang.blocked)
-        if untold := [rank for rank in hang.blocked if rank not in self._told]:
+        if untold := (yield from those(hang.blocked, lambda rank: rank not in self._told)):
             say = verdicts.in_full if len(hang.blocked) <= _CROWD else verdicts.headline
             blame = Blame(self.generation.roster.id, say(job.name, diagnosis, job.now))
-            yield len(hang.blocked)
+            yield len(hang.blocked) // 8
             for rank in untold:
                 self._told.add(rank)
                 job.send(seats[rank], blame)

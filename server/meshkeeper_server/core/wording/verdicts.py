@@ -131,7 +131,7 @@ def _operation(group: Position, operation: Operation) -> str:
     if operation.is_transfer:
         peer = "any rank" if operation.peer is None else f"rank {operation.peer}"
         text += f" {'to' if operation.kind == 'send' else 'from'} {peer}"
-    members = name_ranks(group.members.sequence())
+    members = group.members.named()
     text += " on " if operation.is_transfer else " of "
     text += f"{group.description} ({members})" if group.description else members
     return f"{text}, at {operation.site}" if operation.site else text

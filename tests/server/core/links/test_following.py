@@ -1,10 +1,13 @@
 """`diagnose` across links, with workers that answer as they are told to."""
 
+from itertools import islice
+
 import pytest
 
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkPhase
+from meshkeeper_server.core import remains
 from meshkeeper_server.core.diagnosis import Cause, Verdict
 from meshkeeper_server.core.steps import TICK_BUDGET
 from meshkeeper_server.core.wording import linked_hangs
@@ -36,6 +39,10 @@ def block(worker, definition, kind="broadcast", seconds=10):
 
 def follow(story, answering, scope=None):
     steps = story.core.follow_links(story.job("trainer"), lambda: story.now, scope)
+    return finish_following(story, steps, answering)
+
+
+def finish_following(story, steps, answering):
     try:
         while True:
             if next(steps) >= TICK_BUDGET:
@@ -81,3 +88,17 @@ def test_a_cycle_over_two_links_or_another_operation_is_a_mismatch(story, pair, 
     assert "engine.py:9" in linked_hangs.reason(whole.culprits[1])
     limited = follow(story, pair, scope={"trainer"})
     assert "engine.py" not in repr(limited) and limited.culprits[-1].details is None
+
+
+@pytest.mark.parametrize("after", [1, 4, 8, 12])
+def test_a_huge_job_that_ends_meanwhile_fails_no_diagnosis(story, pair, monkeypatch, after):
+    monkeypatch.setattr(remains, "_SMALL", 0)
+    trainer, engine = pair
+    block(trainer, WEIGHTS)
+    steps = story.core.follow_links(story.job("trainer"), lambda: story.now, None)
+    assert len(list(islice(steps, after))) == after
+    ended = story.job("engine").generation
+    engine.disconnect()
+    story.wait(5)
+    assert ended.seats == []
+    assert finish_following(story, steps, [trainer]) == follow(story, [trainer])
