@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.programs import require
 
-from . import costly, fuzzer, hang, neighbour, plot, restarts, scale
+from . import costly, fuzzer, hang, neighbour, plot, restarts, scale, steps
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -91,6 +91,10 @@ def _fuzzer(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from fuzzer.measure(folder, args.seed, args.repeats or 200, max(args.sizes))
 
 
+def _steps(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    yield from steps.measure(max(args.sizes))
+
+
 def _restarts(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from restarts.measure(folder, max(args.sizes), args.wiring)
 
@@ -112,6 +116,7 @@ PARTS = {
     "neighbour": _neighbour,
     "costly": _costly,
     "fuzzer": _fuzzer,
+    "steps": _steps,
     "restarts": _restarts,
     "hang": _hang,
 }
@@ -146,7 +151,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         type=_multiple_of(SMALLEST_WORLD),
         default=[1024, 16_384, 131_072],
         metavar="N",
-        help="numbers of simulated ranks; one-rank, neighbour and restarts use the largest",
+        help="numbers of simulated ranks; all but scale and hang use only the largest",
     )
     add("--link-mebibytes", type=_multiple_of(1), default=256, metavar="N")
     add("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))

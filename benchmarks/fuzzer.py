@@ -182,7 +182,29 @@ def _hello(dice: _Dice, job: str) -> pb.WorkerBatch:
 
 def _crash(dice: _Dice, job: str) -> pb.WorkerBatch:
     stack = [dice.text(16)] * len(dice.pieces(1 << 19))
-    return dice.batch(crash=pb.Crash(exception=dice.text(1 << 22), stack=stack))
+    return dice.batch(crash=pb.Crash(exception=dice.text(1 << 23), stack=stack))
+
+
+def _progress(dice: _Dice, job: str) -> pb.WorkerBatch:
+    operations = [pb.Operation(kind="all_reduce", number=1, site=dice.text(300))]
+    operations *= dice.up_to(limits.MAX_PENDING_OPERATIONS)
+    positions = [
+        pb.Position(name=str(at), members=dice.ranks(), pending=operations, pending_seconds=1)
+        for at in range(dice.up_to(limits.MAX_POSITIONS))
+    ]
+    return dice.batch(progress=pb.Progress(generation=dice.generation, positions=positions))
+
+
+def _link(dice: _Dice, job: str) -> pb.WorkerBatch:
+    theirs = list(range(dice.up_to(limits.MAX_LINK_MEMBERS - 1)))
+    dice.chance.shuffle(theirs)
+    sides = [
+        pb.LinkSide(job=job, ranks={"blocks": [{"start": dice.rank}]}),
+        pb.LinkSide(job="other", ranks={"blocks": [{"start": rank} for rank in theirs]}),
+    ]
+    definition = pb.LinkDefinition(name=f"link-{dice.rank}", sides=sides, backend="gloo")
+    asking = pb.LinkState(definition=definition, request=1, phase=pb.LINK_PHASE_ASKING)
+    return dice.batch(link=asking)
 
 
 def _many(dice: _Dice, job: str) -> pb.WorkerBatch:
@@ -217,6 +239,8 @@ _KINDS: dict[str, Callable[[_Dice, str], pb.WorkerBatch | pb.ApplyRequest]] = {
     "reports": lambda dice, job: dice.batch(report=dice.report()),
     "Hellos": _hello,
     "exceptions": _crash,
+    "reports of progress": _progress,
+    "requests for links": _link,
     "batches of many messages": _many,
     "bundles": _bundle,
     "applies": _meshes,

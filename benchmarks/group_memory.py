@@ -1,8 +1,9 @@
-"""The GPU memory that NCCL groups take, with and without reuse."""
+"""The GPU memory and the time that NCCL groups take, with and without reuse."""
 
 from __future__ import annotations
 
 import functools
+import time
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from tests.support.servers import Server
 from .results import Figure, Row, interleaved
 
 _BUCKET_ELEMENTS = 1 << 16
+_FIGURES = (("GPU memory", "MiB"), ("Communicators", ""), ("Set-up time", "s"))
 
 
 def measure(folder: Path, repeats: int) -> list[Row]:
@@ -29,12 +31,12 @@ def measure(folder: Path, repeats: int) -> list[Row]:
         where = " that share one GPU, over sockets" if devices.share_one_gpu() else ""
         with Ranks(folder / "ranks", env) as ranks:
             for world in ("lazy", "eager"):
-                results: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
+                results: dict[bool, list[tuple[float, ...]]] = {True: [], False: []}
                 for reuse in interleaved((True, False), repeats):
                     run = functools.partial(_rank, eager=world == "eager", reuse=reuse)
-                    results[reuse].append(max(ranks.run(run, WORLD_SIZE)))
+                    results[reuse].append(tuple(map(max, *ranks.run(run, WORLD_SIZE))))
                 what = f"the demo's {len(PARTS)} meshes, {world} world of {WORLD_SIZE} ranks{where}"
-                for at, (figure, unit) in enumerate([("GPU memory", "MiB"), ("Communicators", "")]):
+                for at, (figure, unit) in enumerate(_FIGURES):
                     ours, stock = (
                         Figure([result[at] for result in results[reuse]], unit)
                         for reuse in (True, False)
@@ -43,13 +45,14 @@ def measure(folder: Path, repeats: int) -> list[Row]:
     return rows
 
 
-def _rank(me: Rank, eager: bool, reuse: bool) -> tuple[float, int]:
+def _rank(me: Rank, eager: bool, reuse: bool) -> tuple[float, int, float]:
     """What the meshes add to a default group that is already in use."""
     init_world(eager)
     client = MeshClient(job=f"memory-{me.launch}") if reuse else None
     bucket = torch.zeros(_BUCKET_ELEMENTS).to(device())
     dist.all_reduce(bucket)
     memory, communicators = _settled_use(me), len(log.made())
+    started = time.perf_counter()
     for part in PARTS:
         if client:
             name = f"memory-{me.launch}/{part.name}"
@@ -58,8 +61,10 @@ def _rank(me: Rank, eager: bool, reuse: bool) -> tuple[float, int]:
             mesh = DeviceMesh("cuda", torch.tensor(part.ranks), mesh_dim_names=part.dim_names)
         for group in mesh.get_all_groups():
             dist.all_reduce(bucket, group=group)  # NCCL allocates at the first operation.
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
     sharers = me.world_size if devices.share_one_gpu() else 1
-    return (_settled_use(me) - memory) / sharers / 2**20, len(log.made()) - communicators
+    return (_settled_use(me) - memory) / sharers / 2**20, len(log.made()) - communicators, seconds
 
 
 def _settled_use(me: Rank) -> int:

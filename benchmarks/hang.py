@@ -150,6 +150,7 @@ class _HangingJob:
         nodes = [range(r, min(r + step, self._size)) for r in range(0, self._size, step)]
         # Encoding them takes longer than the coordinator may take to read them.
         reports = [wiring.relay(self._reports(node)) for node in nodes]
+        paces = [wiring.relay(self._paces(node)) for node in nodes]
 
         async def join(number: int, node: range) -> _Stream:
             async with connecting:
@@ -166,14 +167,14 @@ class _HangingJob:
         streams = await asyncio.gather(*(join(*numbered) for numbered in enumerate(nodes)))
         tasks = [asyncio.create_task(self._answer(stream)) for stream in streams]
         tasks += (
-            asyncio.create_task(self._send_paces(stream, node, wiring))
-            for stream, node in zip(streams, nodes, strict=True)
+            asyncio.create_task(self._send_paces(stream, node, self._current(batch)))
+            for stream, node, batch in zip(streams, nodes, paces, strict=True)
         )
         pipe.send(None)
         self._stuck_at = await asyncio.to_thread(pipe.recv)
         await asyncio.sleep(self._patience)
         for stream, report in zip(streams, reports, strict=True):
-            await stream.write(report.replace(GENERATION.encode(), self._generation.encode()))
+            await stream.write(self._current(report))
         await self._all_told.wait()
         pipe.send(self._probes)
         await asyncio.gather(*tasks)
@@ -182,10 +183,16 @@ class _HangingJob:
         claim = m.Claim(JOB, rank, self._size, f"trainer-{rank // 8}", 100 + rank % 8)
         return m.Hello(1, claim, join=m.Join(1), watched=True)
 
-    async def _send_paces(self, stream: _Stream, node: range, wiring: Wiring) -> None:
+    def _current(self, batch: bytes) -> bytes:
+        return batch.replace(GENERATION.encode(), self._generation.encode())
+
+    def _paces(self, node: range) -> bytes:
         period = _pace_seconds(self._size)
-        pace = m.Progress(self._generation, pace=m.Pace(period, period / 2, 100, 1))
-        batch = wiring.relay(_batch(dict.fromkeys(node, pace)))
+        pace = m.Progress(GENERATION, pace=m.Pace(period, period / 2, 100, 1))
+        return _batch(dict.fromkeys(node, pace))
+
+    async def _send_paces(self, stream: _Stream, node: range, batch: bytes) -> None:
+        period = _pace_seconds(self._size)
         await asyncio.sleep(period * node[0] / self._size)
         while True:
             await asyncio.gather(stream.write(batch), asyncio.sleep(period))

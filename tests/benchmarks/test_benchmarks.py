@@ -65,9 +65,10 @@ def test_a_hang_among_simulated_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_what_must_not_burden_a_coordinator(tmp_path):
-    works = run(tmp_path, "--parts", "costly", "fuzzer", "restarts", "--sizes", "256")
+    works = run(tmp_path, "--parts", "costly", "fuzzer", "steps", "restarts", "--sizes", "256")
     assert "The same while 32 such meshes are applied" in works
     assert any(work.startswith("The longest hold") for work in works)
+    assert "Growing back: the longest step with 256 ranks" in works
     assert "Peak memory after restart 3 of 256 ranks" in works
 
 
@@ -75,7 +76,7 @@ def test_what_must_not_burden_a_coordinator(tmp_path):
 def test_group_memory_grows_with_the_communicators(cores, tmp_path, monkeypatch):
     monkeypatch.setenv("STANDIN_COMMUNICATOR_BYTES", str(2**20))
     rows = group_memory.measure(tmp_path, 1)
-    for memory, communicators in (rows[:2], rows[2:]):
+    for memory, communicators, _ in (rows[:3], rows[3:]):
         assert (communicators.ours.median, communicators.theirs.median) == (2, 12)
         assert 0 < memory.ours.median < memory.theirs.median / 2
 
