@@ -1,6 +1,7 @@
 """Sends random messages up to the limits, and finds the one that holds the event loop longest.
 
-gRPC's health check is answered on the event loop, so its slowest answer bounds the hold.
+gRPC's health check is answered on the event loop, so its slowest answer bounds the hold. Another
+process asks for it, since sending a long message stops all threads of the sender.
 """
 
 from __future__ import annotations
@@ -18,11 +19,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from meshkeeper_proto import limits
 from meshkeeper_proto.protocol import codec
+from meshkeeper_proto.transport.dialing import Credentials, Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.servers import Server
 from tests.support.streams import Raw, channel_to
 
 from .neighbour import watch_calls
+from .processes import Child, Pipe
 from .results import Figure, Row
 from .scale import coordinator
 
@@ -37,12 +40,9 @@ def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
     holds: dict[str, list[tuple[float, int]]] = defaultdict(list)
     with (
         coordinator(folder, "SQLite") as server,
-        channel_to(server) as channel,
+        Child(_check_health, server.address) as checker,
         Raw(server, timeout=None).join("large", large_size) as large,
     ):
-        check = functools.partial(
-            health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
-        )
         for number in range(count):
             kind, is_large = chance.choice(list(_KINDS)), number % 2 == 1
             job = "large" if is_large else f"fuzzed-{number}"
@@ -60,8 +60,11 @@ def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
             else:
                 send = functools.partial(_join_and_work, server, job)
             data = message.SerializeToString()
-            during = functools.partial(send, data)
-            seconds = max(watch_calls({"check": check}, during)["check"])
+            checker.send()
+            checker.receive()
+            send(data)
+            checker.send()
+            seconds = checker.receive()
             holds[kind].append((seconds, len(data)))
             print(f"{kind}, {len(data):,} bytes, from {job}: {seconds:.3f} s", file=sys.stderr)
     return [
@@ -72,6 +75,23 @@ def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
         )
         for kind, seen in sorted(holds.items())
     ]
+
+
+def _check_health(pipe: Pipe, address: str) -> None:
+    """Between each two words of the fuzzer, and then tells it how long the slowest check took."""
+    with Dialer((address,), Credentials()).channel() as channel:
+        check = functools.partial(
+            health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
+        )
+        check()  # It connects.
+
+        def while_it_sends() -> None:
+            pipe.send(None)
+            pipe.recv()
+
+        while True:
+            pipe.recv()
+            pipe.send(max(watch_calls({"check": check}, while_it_sends)["check"]))
 
 
 def _apply(server: Server, data: bytes) -> None:

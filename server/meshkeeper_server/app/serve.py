@@ -27,13 +27,9 @@ from ..monitoring.probes import serve_probes
 from ..rpc.refusals import TokenGate
 from ..rpc.service import Service, handlers
 from ..store import LeadershipLostError, Store, open_store
+from .heap import keep_reserve, share_one_heap
 from .options import Options
-from .resources import (
-    collect_garbage,
-    favour_the_event_loop,
-    raise_descriptor_limit,
-    share_one_heap,
-)
+from .resources import collect_garbage, favour_the_event_loop, raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +95,8 @@ async def _serve(options: Options) -> None:
             return service.term.core.worker_count if service.term else 0
 
         stack.callback(asyncio.create_task(collect_garbage(ranks)).cancel)
+        if options.memory_reserve:
+            stack.callback(asyncio.create_task(keep_reserve()).cancel)
         probes = stack.enter_context(serve_probes(options.metrics, metrics.registry, ready))
         await server.start()
         stack.push_async_callback(server.stop, 0.2)
