@@ -28,4 +28,6 @@ MAX_BUNDLE_WORKERS = 64
 MAX_BUNDLE_BYTES = 32 << 10
 MAX_TIMELINE_ENTRIES = 200
 MAX_MESSAGE_BYTES = 32 << 20
+# One that only names things, as all do but those of workers, `apply` and `import`.
+MAX_QUERY_BYTES = 64 << 10
 MAX_ARCHIVE_BYTES = 1 << 30

@@ -24,7 +24,7 @@ from ..leader.retention import expire_jobs
 from ..leader.term import Term
 from ..monitoring.metrics import Metrics
 from ..monitoring.probes import serve_probes
-from ..rpc.refusals import TokenGate
+from ..rpc.refusals import SizeGate, TokenGate
 from ..rpc.service import Service, handlers
 from ..store import LeadershipLostError, Store, open_store
 from .heap import keep_reserve, share_one_heap
@@ -124,7 +124,7 @@ async def _serve(options: Options) -> None:
 async def _grpc_server(service: Service, options: Options) -> grpc.aio.Server:
     gates = [TokenGate(options.tokens)] if options.tokens.required else []
     server = grpc.aio.server(
-        handlers=[handlers(service)], options=SERVER_OPTIONS, interceptors=gates
+        handlers=[handlers(service)], options=SERVER_OPTIONS, interceptors=[*gates, SizeGate()]
     )
     checks = health.aio.HealthServicer()
     await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)

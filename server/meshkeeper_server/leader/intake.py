@@ -22,6 +22,7 @@ from ..core.coordinator import Coordinator
 from ..core.members import count_unspelt, members_of
 from ..core.wording import errors
 from .fairness import FairQueue
+from .garbage import drop_frames
 from .parsing import parse_in_pieces
 from .streams import WorkStream
 
@@ -217,6 +218,7 @@ def _identities(message: m.FromWorker | None) -> list[Identity]:
 def _refuse(
     stream: WorkStream, worker_id: int, envelope: pb.WorkerMessage, error: MeshkeeperError
 ) -> None:
+    drop_frames(error)
     if not envelope.HasField("progress"):  # Watching must never dismiss a worker.
         request = envelope.acquire.request or envelope.mesh.request or m.DISMISSED
         stream.send((stream, worker_id, m.Failure(request, error)))

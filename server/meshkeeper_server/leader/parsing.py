@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from meshkeeper_proto.errors import InvalidMeshError
+from meshkeeper_proto.limits import MAX_WORLD_SIZE
 
 Parsed = TypeVar("Parsed", bound=Message)
 
 PIECE_BYTES = 64 << 10
 """The event loop may wait for a piece each time that it needs the GIL, dozens of times a call."""
 _LONGEST_VALUE = 64 << 10
+_MOST_FIELDS = 2 * MAX_WORLD_SIZE
 _SHORTENED = ("exception", "stack", "reason", "site", "host")
 """Free texts, of which only the first few hundred characters are ever kept."""
 
@@ -34,8 +36,12 @@ def parse_in_pieces(kind: type[Parsed], data: bytes) -> tuple[Parsed, list[Messa
 
 def _merge(message: Any, data: memoryview) -> list[Message]:
     long_parts = []
-    merged = at = 0
+    merged = at = fields = 0
     while len(data) - merged > PIECE_BYTES and at < len(data):
+        if (fields := fields + 1) > _MOST_FIELDS:
+            raise InvalidMeshError(
+                f"a {message.DESCRIPTOR.name} has over {_MOST_FIELDS} items, past any limit"
+            )
         tag, value_at = _varint(data, at)
         if tag & 7 == _LENGTH_PREFIXED:
             length, value_at = _varint(data, value_at)
@@ -45,36 +51,47 @@ def _merge(message: Any, data: memoryview) -> list[Message]:
         elif tag & 7 in _FIXED_BYTES:
             end = value_at + _FIXED_BYTES[tag & 7]
         else:
-            break  # No message of ours has this wire type, so protobuf is left to judge it.
-        is_long = end - value_at > PIECE_BYTES and end <= len(data)
+            raise DecodeError("no field of ours has this wire type")
+        if end > len(data):
+            raise DecodeError("a field has no end")
+        is_long = end - value_at > PIECE_BYTES
         field = message.DESCRIPTOR.fields_by_number.get(tag >> 3) if is_long else None
         if field and field.message_type:
-            message.MergeFromString(data[merged:at])
+            _merge_piece(message, data[merged:at])
             part = getattr(message, field.name)
             long_parts.append(part if isinstance(part, Message) else part.add())
             _merge(long_parts[-1], data[value_at:end])
             merged = end
-        elif field and end - value_at > _LONGEST_VALUE:
-            message.MergeFromString(data[merged:at])
-            _merge_value(message, field, data[at:end], value_at - at)
+        elif end - value_at > _LONGEST_VALUE:
+            _merge_piece(message, data[merged:at])
+            if field:
+                _merge_value(message, field, data[at:end], value_at - at)
             merged = end
         elif end - merged > PIECE_BYTES:
-            message.MergeFromString(data[merged:end])
+            _merge_piece(message, data[merged:end])
             merged = end
         at = end
-    message.MergeFromString(data[merged:])
+    _merge_piece(message, data[merged:])
     return long_parts
+
+
+def _merge_piece(message: Any, data: memoryview) -> None:
+    """Without unknown fields, which each later encoding of the message would have to copy."""
+    piece = type(message)()
+    piece.MergeFromString(data)
+    piece.DiscardUnknownFields()
+    message.MergeFrom(piece)
 
 
 def _merge_value(message: Any, field: Any, data: memoryview, value_at: int) -> None:
     """One that can't be cut and merged. Each copy of it would keep the GIL for long."""
-    if field.type != field.TYPE_STRING:
-        raise InvalidMeshError(f"a message has {len(data)} bytes of {field.name}, past any limit")
-    if field.name not in _SHORTENED:
+    if field.type == field.TYPE_BYTES:  # Only a piece of an archive.
         message.MergeFromString(data)
-        return
-    text = str(data[value_at : value_at + _LONGEST_VALUE], "utf-8", "ignore")
-    message.MergeFrom(type(message)(**{field.name: [text] if field.name == "stack" else text}))
+    elif field.name in _SHORTENED:
+        text = str(data[value_at : value_at + _LONGEST_VALUE], "utf-8", "ignore")
+        message.MergeFrom(type(message)(**{field.name: [text] if field.name == "stack" else text}))
+    else:
+        raise InvalidMeshError(f"a message has {len(data)} bytes of {field.name}, past any limit")
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

@@ -1,18 +1,21 @@
-"""How a call ends in an error, and the interceptor that refuses calls without a known token."""
+"""How a call ends in an error, and the interceptors that refuse unknown tokens and long queries."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 
 from meshkeeper_proto import errors
+from meshkeeper_proto.limits import MAX_QUERY_BYTES
 from meshkeeper_proto.transport.dialing import ERROR_METADATA, LEADER_METADATA
 
+from ..leader.garbage import drop_frames
 from ..security.tokens import Tokens
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -44,8 +47,12 @@ async def abort(context: Context, error: errors.MeshkeeperError, leader: str = "
         metadata.append((LEADER_METADATA, leader))
     code = _CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
     details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-    with quiet_if_peer_goes():
-        await context.abort(code, details, tuple(metadata))
+    try:
+        with quiet_if_peer_goes():
+            await context.abort(code, details, tuple(metadata))
+    except grpc.aio.AbortError as aborted:  # The context keeps it, and its frames keep the context.
+        asyncio.get_running_loop().call_soon(drop_frames, aborted, error)
+        raise
 
 
 class TokenGate(grpc.aio.ServerInterceptor):
@@ -74,3 +81,52 @@ class TokenGate(grpc.aio.ServerInterceptor):
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
+
+
+class SizeGate(grpc.aio.ServerInterceptor):
+    """Covers every method whose requests gRPC would parse on the event loop, whatever their size.
+
+    Those include the health check and reflection. The other methods take bytes.
+    """
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler = await continuation(handler_call_details)
+        return _gated(handler) if handler and handler.request_deserializer else handler
+
+
+def _gated(handler: Any) -> Any:
+    def parse(data: bytes) -> object:
+        """An error is returned, since gRPC would log it as a bug if it were raised here."""
+        if len(data) > MAX_QUERY_BYTES:
+            return errors.InvalidMeshError(
+                f"a request has {len(data)} bytes; the limit is {MAX_QUERY_BYTES}"
+            )
+        try:
+            return handler.request_deserializer(data)
+        except DecodeError:
+            return errors.InvalidMeshError("a request is not the message that its method takes")
+
+    async def admitted(request: object, context: Context) -> object:
+        if isinstance(request, errors.InvalidMeshError):
+            await abort(context, request)
+        return request
+
+    async def take_one(request: object, context: Context) -> object:
+        method = handler.unary_unary or handler.unary_stream
+        return await method(await admitted(request, context), context)
+
+    async def take_many(requests: AsyncIterator[object], context: Context) -> AsyncIterator[object]:
+        each = (await admitted(request, context) async for request in requests)
+        async for response in handler.stream_stream(each, context):
+            yield response
+
+    return handler._replace(
+        request_deserializer=parse,
+        unary_unary=take_one,
+        unary_stream=take_one,
+        stream_stream=take_many,
+    )

@@ -27,6 +27,7 @@ from ..core.snapshot import status_of
 from ..core.state import Job
 from ..core.steps import Steps
 from ..leader import backup, records
+from ..leader.garbage import drop_frames
 from ..leader.isolation import Calls
 from ..leader.parsing import parse_in_pieces
 from ..leader.streams import WorkStream
@@ -76,7 +77,7 @@ class Service:
 
     async def Apply(self, data: bytes, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
-            request = await asyncio.to_thread(_parse_apply, data)
+            request = await asyncio.to_thread(_parse, pb.ApplyRequest, data)
             if (count := len(request.meshes) + len(request.templates)) > MAX_MESHES_PER_APPLY:
                 raise errors.InvalidMeshError(
                     f"{count} meshes at once; the limit is {MAX_MESHES_PER_APPLY}"
@@ -204,21 +205,20 @@ class Service:
                     pb.ArchivePiece(data=data[start : start + _ARCHIVE_PIECE_BYTES])
                 )
 
-    async def Import(
-        self, pieces: AsyncIterator[pb.ArchivePiece], context: Context
-    ) -> pb.ImportResponse:
+    async def Import(self, messages: AsyncIterator[bytes], context: Context) -> pb.ImportResponse:
         async with self._call(context) as (term, caller):
             caller.require_operator("import")
-            data = bytearray()
-            async for piece in pieces:
+            pieces, size = [], 0
+            async for message in messages:
                 self._caller(context).require_operator("import")
-                data += piece.data
-                if len(data) > MAX_ARCHIVE_BYTES:
+                pieces.append((await asyncio.to_thread(_parse, pb.ArchivePiece, message)).data)
+                if (size := size + len(pieces[-1])) > MAX_ARCHIVE_BYTES:
                     raise errors.InvalidConfigError(
                         f"an archive is limited to {MAX_ARCHIVE_BYTES >> 20} MiB"
                     )
+            data = await asyncio.to_thread(b"".join, pieces)
             self._caller(context).require_operator("import")
-            jobs, templates = await backup.import_archive(term, bytes(data))
+            jobs, templates = await backup.import_archive(term, data)
             return pb.ImportResponse(jobs=jobs, templates=templates)
 
     async def _list(
@@ -278,18 +278,18 @@ def handlers(service: Service) -> grpc.GenericRpcHandler:
             for is_stream in (method.client_streaming, method.server_streaming)
         )
         kind = getattr(pb, method.input_type.name)
-        parse = None if method.name in ("Work", "Apply") else kind.FromString
+        parse = None if method.name in ("Work", "Apply", "Import") else kind.FromString
         by_name[method.name] = getattr(grpc, "{}_{}_rpc_method_handler".format(*ends))(
             getattr(service, method.name), parse, lambda message: message.SerializeToString()
         )
     return grpc.method_handlers_generic_handler(described.full_name, by_name)
 
 
-def _parse_apply(data: bytes) -> pb.ApplyRequest:
+def _parse(kind: type[Item], data: bytes) -> Item:
     try:
-        return parse_in_pieces(pb.ApplyRequest, data)[0]
+        return parse_in_pieces(kind, data)[0]
     except DecodeError:
-        raise errors.InvalidMeshError("a message is not an ApplyRequest") from None
+        raise errors.InvalidMeshError(f"a message is not an {kind.__name__}") from None
 
 
 def _read_meshes(request: pb.ApplyRequest) -> list[Mesh]:
@@ -304,9 +304,11 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
         while isinstance(batch := await context.read(), bytes):
             await term.intake.receive(stream, batch)
             del batch  # Or each idle stream would keep its last one.
-    except DecodeError:
+    except DecodeError as error:
+        drop_frames(error)
         stream.end(errors.InvalidMeshError("a message is not a WorkerBatch"))
     except errors.InvalidMeshError as error:
+        drop_frames(error)
         stream.end(error)
     except (grpc.RpcError, grpc.aio.BaseError):
         pass  # The peer has gone.
