@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 # About twice what a rank with four groups, and its share of a sidecar's stream, take in a join.
 _BLOCKS_PER_RANK = 100
+# A roster has the fewest. A tag has about twice as many.
+_STORED_BYTES_PER_BLOCK = 5
 # Counting the blocks of a huge heap takes many milliseconds.
 _SCANS_PER_COUNT = 10
 _COUNTS_KEPT = 15
@@ -32,14 +34,16 @@ def favour_the_event_loop() -> None:
     sys.setswitchinterval(0.0005)
 
 
-async def collect_garbage(ranks: Callable[[], int], period: float = 0.1) -> None:
+async def collect_garbage(
+    ranks: Callable[[], int], stored_bytes: Callable[[], int], period: float = 0.1
+) -> None:
     """Run the garbage collector by hand, in place of Python's own schedule, until cancelled.
 
     While a huge job joins, Python would scan its millions of live objects over and over. Each scan
     stops all threads, including those that renew the lease and answer probes. So new objects are
     scanned once, a few at a time, and then frozen. The whole heap is scanned only when it has grown
-    by more than the running `ranks` can explain. It must have stayed so for a while, since reading
-    a long rank list makes millions of objects that go by themselves.
+    by more than the running `ranks` and the store can explain. It must have stayed so for a while,
+    since reading a long rank list makes millions of objects that go by themselves.
     """
     gc.disable()
     live = sys.getallocatedblocks()
@@ -51,7 +55,8 @@ async def collect_garbage(ranks: Callable[[], int], period: float = 0.1) -> None
                 gc.freeze()
                 await asyncio.sleep(period)
             counts.append(sys.getallocatedblocks())
-            if min(counts) >= 2 * live + _BLOCKS_PER_RANK * ranks():
+            unexplained = min(counts) - 2 * live - _BLOCKS_PER_RANK * ranks()
+            if unexplained >= 0 and unexplained >= stored_bytes() // _STORED_BYTES_PER_BLOCK:
                 gc.unfreeze()
                 gc.collect()
                 counts.append(live := sys.getallocatedblocks())

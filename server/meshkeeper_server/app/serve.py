@@ -94,7 +94,10 @@ async def _serve(options: Options) -> None:
         def ranks() -> int:
             return service.term.core.worker_count if service.term else 0
 
-        stack.callback(asyncio.create_task(collect_garbage(ranks)).cancel)
+        def stored_bytes() -> int:
+            return service.term.core.stored_bytes if service.term else 0
+
+        stack.callback(asyncio.create_task(collect_garbage(ranks, stored_bytes)).cancel)
         if options.memory_reserve:
             stack.callback(asyncio.create_task(keep_reserve()).cancel)
         probes = stack.enter_context(serve_probes(options.metrics, metrics.registry, ready))

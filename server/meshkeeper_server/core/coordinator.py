@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from meshkeeper_proto.errors import MeshkeeperError
@@ -34,7 +35,7 @@ from .links.state import Directory
 from .quotas import Ledger
 from .remains import Remains
 from .state import Effects, Job, Quota, Stream, Timing, Worker
-from .steps import Steps, advance, finish
+from .steps import Steps, advance
 from .templates import Templates
 from .watching.watches import Watches
 from .wording import errors, lines
@@ -43,6 +44,7 @@ IDLE_JOBS_KEPT = 128
 """How many finished jobs keep their last errors and their counters."""
 
 _STALL_SECONDS = 1.0
+_BYTES_PER_JOB = 60
 
 
 class Coordinator:
@@ -65,6 +67,7 @@ class Coordinator:
         self._last_tick = now
         for record in records:
             self.restore(record, now)
+            self.find(record.name)  # Opens its generation now.
 
     # ---- Workers
 
@@ -161,7 +164,10 @@ class Coordinator:
         return effects
 
     def restore(self, record: JobRecord, now: float) -> set[Stream]:
-        """Go back to what is stored of a job. Returns the streams whose workers must reconnect."""
+        """Go back to what is stored of a job. Returns the streams whose workers must reconnect.
+
+        Opening its generation is left as an unfinished event.
+        """
         streams: set[Stream] = set()
         if record.name == TEMPLATES:
             self.templates.record = record
@@ -180,14 +186,24 @@ class Coordinator:
                     worker.stream.workers.pop(worker.id, None)
         self._touched.pop(record.name, None)
         self.unfinished.discard(record.name)
-        if record.roster and record.activity and record.activity.running:
-            finish(presence.reopen(job, record.roster))
-        if old or job.in_use:
+        if record.roster and record.is_running:
+            job.unfinished.append(presence.reopen(job, record.roster))
+            self.unfinished.add(record.name)
+        if old or job.unfinished:
             self._file(job)
         elif record.activity:
             self.records[record.name] = record
             self._ledger.note(job)
         return streams
+
+    def add_idle(self, records: Mapping[str, JobRecord]) -> None:
+        """As `restore`, for any number of jobs that don't run and are not known yet."""
+        self.records.update(records)
+        self._ledger.start_afresh()
+
+    def discard(self, records: Iterable[JobRecord]) -> None:
+        """Free them over the next ticks."""
+        self._remains.records += records
 
     def _contain(self, job: Job, rule: Callable[..., None], *arguments: object) -> None:
         """A bug that one job meets must not stop the others. Its workers can rebuild its state."""
@@ -211,6 +227,12 @@ class Coordinator:
         """How many workers the core keeps state for."""
         return self._remains.worker_count + sum(job.worker_count for job in self.active.values())
 
+    @property
+    def stored_bytes(self) -> int:
+        """About how much the records in memory stand for, their jobs' own keys included."""
+        records = chain(self.records.values(), self._remains.records)
+        return sum(record.size + _BYTES_PER_JOB for record in records)
+
     # ---- Operators
 
     def find(self, name: str) -> Job | None:
@@ -221,6 +243,12 @@ class Coordinator:
 
     def _peek(self, name: str) -> Job | None:
         return self.active.get(name) or self.idle.get(name) or self._touched.get(name)
+
+    def knows(self, name: str) -> bool:
+        return name in self.records or self._peek(name) is not None
+
+    def may_have_links(self, name: str) -> bool:
+        return name in self.active or (name in self.records and bool(self.records[name].links))
 
     def view(self, name: str, now: float, scope: Container[str] | None = None) -> Job:
         """A job to read from. A huge one may be in the middle of an event."""
@@ -308,11 +336,11 @@ class Coordinator:
 
     def delete_job(self, name: str, now: float, scope: Container[str] | None = None) -> None:
         job = self.view(name, now, scope)
-        is_opening = job.unfinished and job.record.activity and job.record.activity.running
-        if job.in_use or is_opening:
+        if job.is_busy:
             raise errors.job_in_use(name)
         job = self._job(name, now)
         forget_links_of(self.directory(now), job.record)
+        self.discard([replace(job.record)])  # The copy keeps the tables that the job lets go of.
         job.write(DropJob())
         job.deleted = True
 

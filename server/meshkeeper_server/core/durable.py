@@ -173,6 +173,10 @@ class JobRecord:
     size: int = field(default=0, compare=False)
     """About how many bytes a job takes in the store."""
 
+    @property
+    def is_running(self) -> bool:
+        return self.activity is not None and self.activity.running
+
     def apply(self, write: Write) -> None:
         match write:
             case Tag():

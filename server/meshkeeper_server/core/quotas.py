@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from meshkeeper_proto.model.mesh import Mesh
@@ -49,7 +49,7 @@ class Ledger:
     def __init__(self, records: Mapping[str, JobRecord], active: Mapping[str, Job]) -> None:
         self._records, self._active = records, active
         self._shares: dict[str, _Share] = {}
-        """Empty until a token with a quota is used."""
+        """Of the jobs in these scopes, and of others that have changed since one was counted."""
         self._totals: dict[Container[str], list[int]] = {}
         """By a token's scope, in the order of `Usage`."""
 
@@ -57,6 +57,10 @@ class Ledger:
         """Call it after a job has changed."""
         if self._totals:
             self._book(job.name, _usage(job.record, job))
+
+    def start_afresh(self) -> None:
+        """In place of a `note` for each of many jobs."""
+        self._shares, self._totals = {}, {}
 
     def admit_launch(self, job: Job, worker: Worker) -> None:
         """For a worker that is about to enter a lobby."""
@@ -105,14 +109,13 @@ class Ledger:
                 raise wording.exceeded(what, name, limit, used, needed)
 
     def _totals_of(self, scope: Container[str]) -> list[int]:
-        """This looks at every job, but only at a scope's first check."""
+        """This looks at every job's name, but only at a scope's first check."""
         if totals := self._totals.get(scope):
             return totals
-        if not self._totals:
-            for name, record in self._records.items():
-                self._book(name, _usage(record, None))
-            for name, job in self._active.items():
-                self._book(name, _usage(job.record, job))
+        for name in filter(scope.__contains__, chain(self._active, self._records)):
+            if name not in self._shares:
+                job = self._active.get(name)
+                self._book(name, _usage(job.record if job else self._records[name], job))
         shares = [share for name, share in self._shares.items() if name in scope]
         totals = self._totals[scope] = _sum(share.usage for share in shares)
         for share in shares:

@@ -353,6 +353,11 @@ class Job:
         return self.generation is not None or bool(self.newcomers or self.spares)
 
     @property
+    def is_busy(self) -> bool:
+        """In use, or about to be: its stored generation is being opened."""
+        return self.in_use or (bool(self.unfinished) and self.record.is_running)
+
+    @property
     def generation_number(self) -> int:
         """Of the latest one, or 0."""
         return self.record.roster.number if self.record.roster else 0

@@ -6,19 +6,22 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
 from meshkeeper_proto.errors import InvalidConfigError
 
+from ..core.steps import finish, ordered
 from ..store.base import FORMAT_VERSION
 
 _MAGIC = "meshkeeper_archive"
 
 
 def write(values: Mapping[str, bytes]) -> bytes:
-    entries = ({"key": k, "value": base64.b64encode(v).decode()} for k, v in sorted(values.items()))
-    lines = [{_MAGIC: FORMAT_VERSION}, *entries, {"sha256": _checksum(values)}]
-    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+    """Lines are joined as bytes, which, unlike text, lets other threads run meanwhile."""
+    entries = ({"key": k, "value": base64.b64encode(values[k]).decode()} for k in _sorted(values))
+    lines = chain([{_MAGIC: FORMAT_VERSION}], entries, [{"sha256": _checksum(values)}])
+    return b"".join([f"{json.dumps(line)}\n".encode() for line in lines])
 
 
 def read(data: bytes) -> dict[str, bytes]:
@@ -53,6 +56,11 @@ def _check_header(line: bytes) -> None:
 
 def _checksum(values: Mapping[str, bytes]) -> str:
     total = hashlib.sha256()
-    for key, value in sorted(values.items()):
-        total.update(hashlib.sha256(key.encode()).digest() + hashlib.sha256(value).digest())
+    for key in _sorted(values):
+        total.update(hashlib.sha256(key.encode()).digest() + hashlib.sha256(values[key]).digest())
     return total.hexdigest()
+
+
+def _sorted(keys: Iterable[str]) -> Iterator[str]:
+    """One call to `sorted` would keep the GIL for all of its time."""
+    return finish(ordered(keys, str))

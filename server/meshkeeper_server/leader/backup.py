@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from meshkeeper_proto.errors import (
     CoordinatorUnavailableError,
@@ -13,8 +14,10 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.model.mesh import MeshVersion
 
 from ..core.durable import TEMPLATES, Activity, JobRecord, Pin, PutMesh, PutTemplate, Write
+from ..core.steps import Steps, collect, every
 from ..store.base import Store, StoreError
 from . import archive, records
+from .fairness import with_pauses
 from .term import Term
 
 _JOBS_NAMED = 5
@@ -32,11 +35,50 @@ async def export_jobs(term: Term, store: Store) -> bytes:
 async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]:
     """Add all of its jobs and templates, or none, and return their names. It may be repeated."""
     jobs, templates = await asyncio.to_thread(_read, data)
-    await term.at_rest(job.name for job in jobs)
-    # Nothing is awaited from the check until the writes are queued, so they form one commit.
+    names = [job.name for job in jobs]
+    try:
+        while True:
+            plan = await with_pauses(_plan(term, jobs))
+            await term.at_rest(names)
+            if term.core.records.keys().isdisjoint(plan.idle.keys()):
+                break
+        _carry_out(term, plan, templates)
+    finally:
+        term.core.discard([job for job in jobs if term.core.records.get(job.name) is not job])
+    await term.settled({TEMPLATES, *names})
+    return names, sorted(templates)
+
+
+@dataclass(slots=True)
+class _Plan:
+    """An archive's jobs, but for those that are stored alike."""
+
+    idle: dict[str, JobRecord] = field(default_factory=dict)
+    """New ones that don't run. They may be very many."""
+    writes: dict[str, list[Write]] = field(default_factory=dict)
+    """For each of those."""
+    others: list[JobRecord] = field(default_factory=list)
+
+
+def _plan(term: Term, jobs: Iterable[JobRecord]) -> Steps[_Plan]:
+    plan = _Plan()
+    for job in jobs:
+        # Idle time starts anew, or retention would remove an old backup's jobs at once.
+        job.activity = Activity(job.is_running, term.now())
+        stored = term.core.records.get(job.name)
+        if stored is None and not job.is_running:
+            plan.writes[job.name] = list((yield from collect(_writes(job))))
+            plan.idle[job.name] = job
+        elif stored is None or not (yield from _same(job, stored)):
+            plan.others.append(job)
+        yield 10
+    return plan
+
+
+def _carry_out(term: Term, plan: _Plan, templates: dict[str, MeshVersion]) -> None:
+    """In one step, from the check until the writes are queued, so that they form one commit."""
     stored = term.core.records
-    new = [job for job in jobs if not _same(job, stored.get(job.name))]
-    taken = [job.name for job in new if job.name in stored and not _can_merge(term, job)]
+    taken = [job.name for job in plan.others if job.name in stored and not _can_merge(term, job)]
     known = term.core.templates.record
     taken += (
         f"template {n}" for n, t in templates.items() if known.templates.get(n, t).mesh != t.mesh
@@ -48,22 +90,19 @@ async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]
             f"{', '.join(taken[:_JOBS_NAMED])}{more}.\n"
             "Import into an empty store, or first run `meshkeeper delete job|template NAME`."
         )
-    for job in new:
+    term.adopt_idle(plan.idle, plan.writes)
+    for job in plan.others:
         if running := stored.get(job.name):
             writes = list(_additions(job, running))
             for write in writes:
                 running.apply(write)
             term.adopt(running, writes)
         else:
-            # Idle time starts anew, or retention would remove an old backup's jobs at once.
-            job.activity = Activity(bool(job.activity and job.activity.running), term.now())
             term.adopt(job, _writes(job))
     if added := [PutTemplate(t) for name, t in templates.items() if name not in known.templates]:
         for write in added:
             known.apply(write)
         term.adopt(known, added)
-    await term.settled({TEMPLATES, *(job.name for job in jobs)})
-    return [job.name for job in jobs], sorted(templates)
 
 
 def _read(data: bytes) -> tuple[list[JobRecord], dict[str, MeshVersion]]:
@@ -80,8 +119,13 @@ def _read(data: bytes) -> tuple[list[JobRecord], dict[str, MeshVersion]]:
     return [jobs[name] for name in sorted(jobs)], templates
 
 
-def _same(job: JobRecord, stored: JobRecord | None) -> bool:
-    return stored is not None and (job.meshes, job.tags) == (stored.meshes, stored.tags)
+def _same(job: JobRecord, stored: JobRecord) -> Steps[bool]:
+    meshes, tags = stored.meshes, stored.tags
+    return (
+        (len(job.meshes), len(job.tags)) == (len(meshes), len(tags))
+        and (yield from every(job.meshes, lambda name: job.meshes[name] == meshes.get(name)))
+        and (yield from every(job.tags, lambda key: job.tags[key] == tags.get(key)))
+    )
 
 
 def _can_merge(term: Term, job: JobRecord) -> bool:
@@ -91,7 +135,7 @@ def _can_merge(term: Term, job: JobRecord) -> bool:
     return (
         running.in_use
         and all(meshes.get(name, mine).mesh == mine.mesh for name, mine in job.meshes.items())
-        and all(tags.get(key, mine) == mine for key, mine in job.tags.items())
+        and all(tags.get(key, mine).name == mine.name for key, mine in job.tags.items())
     )
 
 

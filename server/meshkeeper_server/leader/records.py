@@ -48,6 +48,8 @@ from ..core.durable import (
 from ..store.base import Batch, StoreError
 
 _QUICK_BYTES = 128 << 10
+_TAGS_PER_VALUE = 16_384
+"""A value is decoded, and written to an archive, in calls that keep the GIL."""
 
 
 def are_costly(writes: Mapping[str, Sequence[Write]]) -> bool:
@@ -87,8 +89,9 @@ def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:
             else:
                 key, value = _key_and_value(job, write)
                 values[key] = value
-        if tags:
-            values[f"{job}/tags/{tags[0].identity.key}/"] = b"".join(map(_tag, tags))
+        for start in range(0, len(tags), _TAGS_PER_VALUE):
+            some = tags[start : start + _TAGS_PER_VALUE]
+            values[f"{job}/tags/{some[0].identity.key}/"] = b"".join(map(_tag, some))
         put.update(values)
     return Batch(tuple(drop), put)
 

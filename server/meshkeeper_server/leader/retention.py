@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError
 
@@ -13,23 +13,28 @@ from .term import Term
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 60.0
+_JOBS_AT_ONCE = 256
 
 
 async def expire_jobs(term: Term, seconds: float, kept: Container[str]) -> None:
     while True:
         await asyncio.sleep(min(seconds / 4, _LONGEST_PAUSE))
-        now = term.now()
-        expired = [
-            name
-            for name, record in term.core.records.items()
-            if name not in kept and record.activity and now - record.activity.at > seconds
-            if not term.core.view(name, now).in_use
-        ]
-        for name in expired:
-            term.core.delete_job(name, now)
-        try:
-            await term.settled(set(expired))
-        except CoordinatorUnavailableError:
-            continue  # `Term` has logged why. The jobs are still there for the next round.
-        for name in expired:
-            log.info("deleted %s, which was idle for longer than --retention", name)
+        names = list(term.core.records)
+        for start in range(0, len(names), _JOBS_AT_ONCE):
+            some = (name for name in names[start : start + _JOBS_AT_ONCE] if name not in kept)
+            try:
+                await _expire(term, seconds, some)
+            except CoordinatorUnavailableError:
+                break  # `Term` has logged why. The jobs are still there for the next round.
+
+
+async def _expire(term: Term, seconds: float, names: Iterable[str]) -> None:
+    now, expired = term.now(), []
+    for record in filter(None, map(term.core.records.get, names)):
+        is_old = record.activity and now - record.activity.at > seconds
+        if is_old and not term.core.view(record.name, now).is_busy:
+            term.core.delete_job(record.name, now)
+            expired.append(record.name)
+    await (term.settled(set(expired)) if expired else asyncio.sleep(0))
+    for name in expired:
+        log.info("deleted %s, which was idle for longer than --retention", name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
@@ -20,7 +20,7 @@ from ..core.link_status import LinkStatus
 from ..core.snapshot import status_of
 from ..core.state import Job, Send, Stream, Timing
 from ..core.status import JobStatus
-from ..core.steps import Steps
+from ..core.steps import Steps, collect, ordered, those
 from ..core.wording import lines
 from ..monitoring.metrics import Metrics
 from ..store.base import LeadershipLostError, Store, StoreError
@@ -114,20 +114,30 @@ class Term:
         await self.at_rest([name])
 
     async def read(
-        self,
-        names: Iterable[str],
-        steps_for: Callable[[Job], Steps[Result]],
-        scope: Container[str] | None = None,
+        self, names: Iterable[str], steps_for: Callable[[Job], Steps[Result]]
     ) -> list[Result]:
-        """Raises at once if one of the jobs is unknown."""
-        jobs = [self.core.view(name, self.now(), scope) for name in names]
+        """A job that has gone before its turn is left out."""
 
         def steps() -> Steps[list[Result]]:
             results = []
-            for job in jobs:
-                results.append((yield from steps_for(job)))
-                yield 10
+            for name in filter(self.core.knows, names):
+                results.append((yield from steps_for(self.core.view(name, self.now()))))
+                yield 30
             return results
+
+        return await with_pauses(steps())
+
+    async def job_names(self, scope: Container[str] | None) -> tuple[str, ...]:
+        """In order."""
+
+        def steps() -> Steps[tuple[str, ...]]:
+            names = [
+                *self.core.records,
+                *(n for n in self.core.active if n not in self.core.records),
+            ]
+            if scope is not None:
+                names = yield from those(names, scope.__contains__)
+            return (yield from collect((yield from ordered(names, str))))
 
         return await with_pauses(steps())
 
@@ -153,6 +163,16 @@ class Term:
         self._flush()
         _end(self.core.restore(record, self.now()), f"{record.name} was imported")
         self._gate.submit(record.name, writes, [])
+        self._has_writes.set()
+
+    def adopt_idle(self, jobs: Mapping[str, JobRecord], writes: Mapping[str, list[Write]]) -> None:
+        """The same for any number of jobs that aren't stored yet, and don't run."""
+        self._flush()
+        # One may be known all the same, from a Hello that came to nothing.
+        for name in jobs.keys() & {*self.core.active, *self.core.idle}:
+            self.adopt(jobs[name], ())
+        self.core.add_idle(jobs)
+        self._gate.submit_new(writes)
         self._has_writes.set()
 
     def _flush_soon(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
@@ -25,8 +25,9 @@ from ..core import timeline
 from ..core.durable import TEMPLATES
 from ..core.snapshot import status_of
 from ..core.state import Job
-from ..core.steps import Steps
+from ..core.steps import Steps, those
 from ..leader import backup, records
+from ..leader.fairness import with_pauses
 from ..leader.garbage import drop_frames
 from ..leader.isolation import Calls
 from ..leader.parsing import parse_in_pieces
@@ -44,6 +45,7 @@ Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 32 << 10
 """A page of a list is made in one step on the event loop."""
+_BYTES_PER_LIST = 16
 _ARCHIVE_PIECE_BYTES = 256 << 10
 
 
@@ -119,12 +121,12 @@ class Service:
 
     async def ListLinks(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
-            names = _jobs_to_list(request, term, caller)
-            links = term.core.links_of(names, term.now(), caller.scope)
-            await term.settled(set(names))
-            await self._write(
-                context, caller, map(views.link, links), lambda p: pb.LinkPage(links=p)
-            )
+            names = await _jobs_to_list(request, term, caller)
+            linked = await with_pauses(those(names, term.core.may_have_links))
+            links = term.core.links_of(filter(term.core.knows, linked), term.now(), caller.scope)
+            await term.settled({request.job} if request.job else caller.scope)
+            items = map(views.link, links)
+            await self._write(context, caller, [items], lambda p: pb.LinkPage(links=p))
 
     async def ListTemplates(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
@@ -133,7 +135,7 @@ class Service:
             listed = [templates.get(name, caller.templates) for name in sorted(names)]
             await term.settled({TEMPLATES})
             items = map(codec.write_mesh_version, listed)
-            await self._write(context, caller, items, lambda p: pb.TemplatePage(templates=p))
+            await self._write(context, caller, [items], lambda p: pb.TemplatePage(templates=p))
 
     async def GetMesh(self, request: pb.NameRequest, context: Context) -> pb.MeshVersion:
         async with self._call(context) as (term, caller):
@@ -146,7 +148,7 @@ class Service:
             name = caller.require(check_job_name(request.name))
             await term.work_out_waits(name)
             links = term.core.links_of([name], term.now(), caller.scope)
-            (status,) = await term.read([name], partial(status_of, with_waits=True), caller.scope)
+            (status,) = await term.read([name], partial(status_of, with_waits=True))
             await term.settled({name})
             return await asyncio.to_thread(views.description, status, links)
 
@@ -229,22 +231,21 @@ class Service:
         page_of: Callable[[list[Item]], Message],
     ) -> None:
         async with self._call(context) as (term, caller):
-            names = _jobs_to_list(request, term, caller)
-            snapshots = await term.read(names, items, caller.scope)
-            await term.settled(set(names))
-            await self._write(context, caller, chain.from_iterable(snapshots), page_of)
+            snapshots = await term.read(await _jobs_to_list(request, term, caller), items)
+            await term.settled({request.job} if request.job else caller.scope)
+            await self._write(context, caller, snapshots, page_of)
 
     async def _write(
         self,
         context: Context,
         caller: Rights,
-        items: Iterable[Item],
+        lists: list[Iterable[Item]],
         page_of: Callable[[list[Item]], Message],
     ) -> None:
-        for page in _pages(items):
+        for page in _pages(lists):
             if self._caller(context) != caller:
                 raise errors.CoordinatorUnavailableError("the token has changed")
-            await context.write(page_of(page))
+            await (context.write(page_of(page)) if page else asyncio.sleep(0))
 
     def _caller(self, context: Context) -> Rights:
         """A stream asks again for each message, because its token may have been revoked."""
@@ -318,20 +319,25 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
     stream.end()
 
 
-def _jobs_to_list(request: pb.ListRequest, term: Term, caller: Rights) -> list[str]:
-    if request.job:
-        return [caller.require(check_job_name(request.job))]
-    return sorted(filter(caller.may_use, {*term.core.records, *term.core.active}))
+async def _jobs_to_list(request: pb.ListRequest, term: Term, caller: Rights) -> Sequence[str]:
+    if not request.job:
+        return await term.job_names(caller.scope)
+    name = caller.require(check_job_name(request.job))
+    return [term.core.view(name, term.now(), caller.scope).name]
 
 
-def _pages(items: Iterable[Item]) -> Iterator[list[Item]]:
+def _pages(lists: list[Iterable[Item]]) -> Iterator[list[Item]]:
+    """It frees the lists as it goes. Many in a row may be empty, and then a page is, too."""
     page: list[Item] = []
     size = 0
-    for item in items:
-        page.append(item)
-        size += item.ByteSize()
-        if size >= _PAGE_BYTES:
-            yield page
-            page, size = [], 0
+    lists.reverse()
+    while lists:
+        for item in chain(lists.pop(), [None]):
+            if item is not None:
+                page.append(item)
+            size += _BYTES_PER_LIST if item is None else item.ByteSize()
+            if size >= _PAGE_BYTES:
+                yield page
+                page, size = [], 0
     if page:
         yield page

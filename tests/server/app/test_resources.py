@@ -3,6 +3,7 @@ import gc
 import resource
 import sys
 import weakref
+from collections import Counter
 
 import pytest
 
@@ -20,10 +21,12 @@ async def rounds(count=5):
         await asyncio.sleep(0)
 
 
-def test_garbage_goes_at_once_if_young_and_if_old_when_the_ranks_have_gone():
+@pytest.mark.parametrize("cause", ["ranks", "stored"])
+def test_garbage_goes_at_once_if_young_and_if_old_when_nothing_explains_the_heap(cause):
     async def story():
-        ranks = 10**9
-        collector = asyncio.create_task(collect_garbage(lambda: ranks, period=0))
+        has = Counter({cause: 10**9})
+        collecting = collect_garbage(lambda: has["ranks"], lambda: has["stored"], period=0)
+        collector = asyncio.create_task(collecting)
         await rounds()
         young = weakref.ref(Cycle())
         await rounds()
@@ -35,8 +38,8 @@ def test_garbage_goes_at_once_if_young_and_if_old_when_the_ranks_have_gone():
         await rounds()
         del job
         await rounds(200)
-        assert old() is not None, "the heap was walked although the ranks explain its size"
-        ranks = 0
+        assert old() is not None, "the heap was walked although its size is explained"
+        has.clear()
         await rounds(200)
         assert old() is None
         collector.cancel()

@@ -1,7 +1,6 @@
 """An event that concerns every rank of a large job is done in steps, whose work is counted."""
 
 import random
-import sys
 from itertools import islice
 from operator import neg
 
@@ -16,6 +15,7 @@ from meshkeeper_server.core.steps import finish, ordered
 from tests.server.core.links.test_board import build
 from tests.server.core.long_life import longest_steps
 from tests.server.core.story import Story, group, mesh
+from tests.support.lines import lines_run
 
 SIZE = 3000
 MOST_ANSWERS = 500
@@ -207,23 +207,6 @@ def test_a_status_is_of_one_generation_though_the_job_goes_on_while_it_is_taken(
     story.join(2)
     status = finish(reading)
     assert (status.generation, status.world_size, status.workers_connected) == (2, 2, 2)
-
-
-def lines_run(function, *arguments):
-    count = 0
-
-    def trace(frame, event, _):
-        nonlocal count
-        count += event == "line"
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        function(*arguments)
-    finally:
-        sys.settrace(before)
-    return count
 
 
 def test_no_step_in_a_job_s_life_grows_with_the_job(monkeypatch):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from meshkeeper_proto.errors import InvalidConfigError, MeshConflictError
+from meshkeeper_proto.errors import InvalidConfigError, MeshConflictError, QuotaExceededError
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import Dim, Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
@@ -57,11 +57,10 @@ def test_a_job_of_131072_ranks_fits_in_a_default_etcd(etcd, tmp_path):
     with Server(tmp_path, store=etcd.url(tmp_path.name)) as server:
         operator = Operator(server.address, timeout=200)
         operator.load(data)
-        stored = archive.read(operator.export())
-    expected = archive.read(data)
-    assert len(expected["big/generation/"]) > 4 << 20
-    assert stored.pop("big/activity/") != expected.pop("big/activity/")
-    assert stored == expected
+        stored = operator.export()
+    assert len(archive.read(data)["big/generation/"]) > 4 << 20
+    assert archive.read(stored)["big/activity/"] != archive.read(data)["big/activity/"]
+    assert contents(stored) == contents(data)
 
 
 def test_an_import_never_overwrites_and_is_all_or_nothing(server):
@@ -72,6 +71,20 @@ def test_an_import_never_overwrites_and_is_all_or_nothing(server):
     with pytest.raises(MeshConflictError, match=r"nothing was imported.* for b\."):
         operator.load(data)
     assert operator.export() == before
+
+
+def test_an_import_opens_a_running_job_and_counts_against_quotas(tmp_path):
+    (tmp_path / "tokens").write_text(f"{'o' * 20}\n{'t' * 20} jobs=team-* max-meshes=2\n")
+    roster = Roster("id", 1, "", False, (1, 2), ("host", "host"), (1, 2))
+    stored = [PutMesh(MeshVersion(line("team-old"), 1, True)), Activity(False, 0)]
+    data = archive_of(running=[roster, Activity(True, 0)], **{"team-old": stored})
+    with Server(tmp_path, "--token-file", tmp_path / "tokens") as server:
+        operator, team = (Operator(server.address, token=letter * 20) for letter in "ot")
+        team.apply(line("team-new"))
+        operator.load(data)
+        wait_until(lambda: len(operator.get("workers", "running")) == 2)
+        with pytest.raises(QuotaExceededError, match="max-meshes"):
+            team.apply(line("team-more"))
 
 
 def test_a_damaged_archive_is_refused(server):

@@ -41,9 +41,11 @@ def random_batch(chance):
 
 def outcome(parse, data):
     try:
-        return parse(data).SerializeToString()
+        message = parse(data)
     except DecodeError:
         return "refused"
+    message.DiscardUnknownFields()
+    return message.SerializeToString()
 
 
 def test_whole_and_damaged_messages_give_protobufs_result():
@@ -65,16 +67,32 @@ def test_the_long_fields_are_named():
     assert named is batch.messages[1]
 
 
-def test_a_huge_free_text_is_shortened_unread_and_a_name_is_kept_for_its_error():
+def test_a_huge_free_text_is_shortened_unread():
     text = "€" * 100_000
-    sent = pb.Hello(host=text, job=text), pb.Crash(exception=text, stack=["first", text, "last"])
+    sent = pb.Hello(host=text, job="job"), pb.Crash(exception=text, stack=["first", text, "last"])
     hello, crash = (parsing.parse_in_pieces(type(m), m.SerializeToString())[0] for m in sent)
     start = "€" * ((64 << 10) // 3)
-    assert (hello.host, hello.job) == (start, text)
+    assert (hello.host, hello.job) == (start, "job")
     assert (crash.exception, list(crash.stack)) == (start, ["first", start, "last"])
 
 
-def test_a_huge_list_of_numbers_is_refused_unread():
-    data = pb.RankBlock(counts=[1] * 100_000).SerializeToString()
-    with pytest.raises(InvalidMeshError, match="bytes of counts"):
-        parsing.parse_in_pieces(pb.RankBlock, data)
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (pb.RankBlock(counts=[1] * 100_000), "bytes of counts"),
+        (pb.Identity(lane="a" * 100_000), "bytes of lane"),
+        (pb.RankList(blocks=[{}] * 200), "a RankList has over 100 items"),
+    ],
+    ids=["numbers", "name", "items"],
+)
+def test_a_field_far_past_its_limit_is_refused_unread(monkeypatch, message, cause):
+    monkeypatch.setattr(parsing, "_MOST_FIELDS", 100)
+    with pytest.raises(InvalidMeshError, match=cause):
+        parsing.parse_in_pieces(type(message), message.SerializeToString())
+
+
+@pytest.mark.parametrize("size", [1, 100, 100_000])
+def test_a_newer_releases_field_is_dropped(size):
+    known = pb.Confirm(generation="generation", rank=1).SerializeToString()
+    newer = pb.Hello(beacon="a" * size).SerializeToString()
+    assert parsing.parse_in_pieces(pb.Confirm, newer + known)[0].SerializeToString() == known
