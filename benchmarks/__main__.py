@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.programs import require
 
-from . import costly, fuzzer, hang, neighbour, plot, restarts, scale, steps
+from . import costly, fuzzer, hang, large_store, neighbour, plot, restarts, scale, steps
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -91,6 +91,10 @@ def _fuzzer(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from fuzzer.measure(folder, args.seed, args.repeats or 200, max(args.sizes))
 
 
+def _large_store(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    yield from large_store.measure(folder, max(args.sizes), args.stores[-1])
+
+
 def _steps(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from steps.measure(max(args.sizes))
 
@@ -116,6 +120,7 @@ PARTS = {
     "neighbour": _neighbour,
     "costly": _costly,
     "fuzzer": _fuzzer,
+    "large-store": _large_store,
     "steps": _steps,
     "restarts": _restarts,
     "hang": _hang,
@@ -171,7 +176,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection, not args.no_bundles)
     if sys.platform != "linux":
         parser.error("the benchmarks read CPU time and memory as Linux gives them")
-    if "etcd" in args.stores and {"scale", "neighbour"} & set(args.parts):
+    if "etcd" in args.stores and {"scale", "neighbour", "large-store"} & set(args.parts):
         try:
             require("etcd")
         except (pytest.skip.Exception, pytest.fail.Exception):

@@ -1,8 +1,4 @@
-"""Sends random messages up to the limits, and finds the one that holds the event loop longest.
-
-gRPC's health check is answered on the event loop, so its slowest answer bounds the hold. Another
-process asks for it, since sending a long message stops all threads of the sender.
-"""
+"""Sends random messages up to the limits, and finds the one that holds the event loop longest."""
 
 from __future__ import annotations
 
@@ -11,27 +7,39 @@ import functools
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
 
-from meshkeeper_proto import limits
-from meshkeeper_proto.protocol import codec
-from meshkeeper_proto.transport.dialing import Credentials, Dialer
+from meshkeeper_proto.limits import MAX_MESSAGE_BYTES
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.servers import Server
 from tests.support.streams import Raw, channel_to
+from tests.support.stuffing import stuffings
 
-from .neighbour import watch_calls
-from .processes import Child, Pipe
+from .holds import GOAL_SECONDS, hold_timer
+from .processes import peak_mebibytes
+from .random_messages import KINDS, SMALL_WORLD, Dice
 from .results import Figure, Row
 from .scale import coordinator
 
-_GOAL_SECONDS = 0.1
 _LAST_WORKER = 2**40
-_WORLD = 8
+_SHARE_STUFFED = 0.25
+_OWN = "meshkeeper.v1.Coordinator"
+_METHODS = {
+    pb.ApplyRequest: f"{_OWN}/Apply",
+    pb.ArchivePiece: f"{_OWN}/Import",
+    pb.EvictRequest: f"{_OWN}/Evict",
+    pb.ListRequest: f"{_OWN}/ListGroups",
+    pb.NameRequest: f"{_OWN}/DescribeJob",
+    health_pb2.HealthCheckRequest: "grpc.health.v1.Health/Check",
+    reflection_pb2.ServerReflectionRequest: (
+        "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+    ),
+}
 
 
 def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
@@ -40,67 +48,59 @@ def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
     holds: dict[str, list[tuple[float, int]]] = defaultdict(list)
     with (
         coordinator(folder, "SQLite") as server,
-        Child(_check_health, server.address) as checker,
+        hold_timer(server.address) as longest_hold,
         Raw(server, timeout=None).join("large", large_size) as large,
     ):
         for number in range(count):
-            kind, is_large = chance.choice(list(_KINDS)), number % 2 == 1
+            # A stuffed batch may end its stream, so none is the large job's.
+            is_stuffed = chance.random() < _SHARE_STUFFED
+            kind, is_large = chance.choice(list(KINDS)), number % 2 == 1 and not is_stuffed
             job = "large" if is_large else f"fuzzed-{number}"
             if is_large:
-                dice = _Dice(chance, large_size, number % large_size, large.generation)
+                dice = Dice(chance, large_size, number % large_size, large.generation)
             else:
-                dice = _Dice(chance, _WORLD)
-            message = _KINDS[kind](dice, job)
-            if message.ByteSize() > limits.MAX_MESSAGE_BYTES:
+                dice = Dice(chance, SMALL_WORLD)
+            message: Any = KINDS[kind](dice, job)
+            if is_stuffed and chance.random() < 0.3:
+                message = chance.choice(list(_METHODS))()
+            room = MAX_MESSAGE_BYTES - message.ByteSize() - 100
+            if room < 0:
                 continue
-            if isinstance(message, pb.ApplyRequest):
-                send = functools.partial(_apply, server)
-            elif is_large:
-                send = functools.partial(_work, large)
+            if is_stuffed:
+                stuffing = chance.choice(list(stuffings(message)))
+                kind, data = "stuffed messages", stuffing.encode(message, room)
+                label = f"{type(message).__name__} with {stuffing}"
             else:
-                send = functools.partial(_join_and_work, server, job)
-            data = message.SerializeToString()
-            checker.send()
-            checker.receive()
-            send(data)
-            checker.send()
-            seconds = checker.receive()
+                label, data = kind, message.SerializeToString()
+            if method := _METHODS.get(type(message)):
+                send = functools.partial(_call, server, method, data)
+            elif is_large:
+                send = functools.partial(_work, large, data)
+            else:
+                send = functools.partial(_join_and_work, server, job, data, is_stuffed)
+            seconds = longest_hold(send)
             holds[kind].append((seconds, len(data)))
-            print(f"{kind}, {len(data):,} bytes, from {job}: {seconds:.3f} s", file=sys.stderr)
-    return [
+            print(f"{label}, {len(data):,} bytes, from {job}: {seconds:.3f} s", file=sys.stderr)
+        peak = peak_mebibytes(server.process.pid)
+    longest = [
         Row(
             f"The longest hold by {len(seen)} {kind}, at {max(seen)[1]:,} bytes",
             Figure([max(seen)[0]], "s"),
-            limit=_GOAL_SECONDS,
+            limit=GOAL_SECONDS,
         )
         for kind, seen in sorted(holds.items())
     ]
+    return [*longest, Row("Peak memory", Figure([peak], "MiB"))]
 
 
-def _check_health(pipe: Pipe, address: str) -> None:
-    """Between each two words of the fuzzer, and then tells it how long the slowest check took."""
-    with Dialer((address,), Credentials()).channel() as channel:
-        check = functools.partial(
-            health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
-        )
-        check()  # It connects.
-
-        def while_it_sends() -> None:
-            pipe.send(None)
-            pipe.recv()
-
-        while True:
-            pipe.recv()
-            pipe.send(max(watch_calls({"check": check}, while_it_sends)["check"]))
-
-
-def _apply(server: Server, data: bytes) -> None:
+def _call(server: Server, method: str, data: bytes) -> None:
     with channel_to(server) as channel, contextlib.suppress(grpc.RpcError):  # It may be refused.
-        channel.unary_unary("/meshkeeper.v1.Coordinator/Apply")(data)
+        list(channel.stream_stream(f"/{method}")(iter([data])))
 
 
-def _join_and_work(server: Server, job: str, data: bytes) -> None:
-    with Raw(server).join(job, _WORLD) as raw:
+def _join_and_work(server: Server, job: str, data: bytes, is_malformed: bool) -> None:
+    ends = (grpc.RpcError,) if is_malformed else ()
+    with Raw(server).join(job, SMALL_WORLD) as raw, contextlib.suppress(*ends):
         _work(raw, data)
 
 
@@ -110,158 +110,3 @@ def _work(raw: Raw, data: bytes) -> None:
     raw.send(pb.WorkerMessage(worker=_LAST_WORKER, acquire=pb.Acquire(request=1)))
     while raw.read().worker != _LAST_WORKER:
         pass
-
-
-class _Dice:
-    """Makes the parts of one message, with about as many pieces in all as fit the limit.
-
-    A sender that knows its generation keeps to lists that fit its world, and that have its rank.
-    """
-
-    def __init__(
-        self, chance: random.Random, world: int, rank: int = 0, generation: str = ""
-    ) -> None:
-        self.chance, self.world, self.rank, self.generation = chance, world, rank, generation
-        self._pieces_left = 2 * limits.MAX_WORLD_SIZE
-
-    def up_to(self, most: int) -> int:
-        """Every order of magnitude is as likely as the next, and the limit itself comes often."""
-        return most if self.chance.random() < 0.15 else int(most ** self.chance.random())
-
-    def pieces(self, most: int) -> range:
-        count = max(1, min(self.up_to(most), self._pieces_left))
-        self._pieces_left -= count
-        return range(count)
-
-    def text(self, most: int) -> str:
-        return self.chance.choice("a\n€") * self.up_to(most)
-
-    def ranks(self) -> pb.RankList:
-        size = max(
-            self.rank + 2, self.up_to(self.world if self.generation else limits.MAX_WORLD_SIZE)
-        )
-        size = min(size, self.world) if self.generation else size
-        match self.chance.choice(("own", "range", "transposed", "tangled", "shuffled")):
-            case "own":
-                blocks = [pb.RankBlock(start=self.rank, counts=[self.up_to(_WORLD)], strides=[1])]
-            case "range":
-                blocks = [pb.RankBlock(counts=[size], strides=[1])]
-            case "transposed":
-                blocks = [pb.RankBlock(counts=[2, size // 2], strides=[1, 2])]
-            case "tangled":
-                blocks = [
-                    pb.RankBlock(
-                        start=self.rank % 20,
-                        counts=[max(1, size // 20 - 1), 3, 3],
-                        strides=[20, 2, 3],
-                    )
-                ]
-            case _:
-                starts = list({self.rank, *self.pieces(size)})
-                self.chance.shuffle(starts)
-                blocks = [pb.RankBlock(start=start) for start in starts]
-        return pb.RankList(blocks=blocks)
-
-    def identities(self, most: int) -> list[pb.Identity]:
-        ranks = self.ranks()
-        count = min(self.up_to(most), limits.MAX_MESSAGE_BYTES // (ranks.ByteSize() + 32))
-        if self.generation:
-            count = min(count, limits.MAX_RANKS_PER_MESSAGE // codec.count_listed(ranks))
-        return [pb.Identity(ranks=ranks, backend="gloo", lane=str(at)) for at in range(count)]
-
-    def report(self) -> pb.Report:
-        identities = self.identities(limits.MAX_GROUPS_PER_WORKER)
-        phase = self.chance.choice((pb.PHASE_LIVE, pb.PHASE_BUILDING, pb.PHASE_FAILED))
-        states = [pb.GroupState(identity=each, consumed=1, phase=phase) for each in identities]
-        return pb.Report(groups=states, standing=True)
-
-    def mesh(self, name: str) -> pb.Mesh:
-        dims = [pb.Dim(name=f"d{at}", size=1) for at in range(self.up_to(limits.MAX_DIMS) - 1)]
-        return pb.Mesh(name=name, dims=[pb.Dim(name="dp", size=-1), *dims], ranks=self.ranks())
-
-    def batch(self, **body: object) -> pb.WorkerBatch:
-        return pb.WorkerBatch(messages=[pb.WorkerMessage(worker=self.rank + 1, **body)])
-
-
-def _acquire(dice: _Dice, job: str) -> pb.WorkerBatch:
-    wants = [pb.Want(identity=each) for each in dice.identities(limits.MAX_GROUPS_PER_REQUEST)]
-    return dice.batch(acquire=pb.Acquire(request=2, wants=wants, site=dice.text(1 << 20)))
-
-
-def _hello(dice: _Dice, job: str) -> pb.WorkerBatch:
-    if dice.generation:  # It returns, with all that it holds.
-        hello = pb.Hello(epoch=2, job=job, rank=dice.rank, world_size=dice.world)
-        hello.generation, hello.generation_number = dice.generation, 1
-        hello.report.CopyFrom(dice.report())
-        return dice.batch(hello=hello)
-    hello = pb.Hello(epoch=1, job=job, world_size=dice.up_to(limits.MAX_WORLD_SIZE))
-    hello.host, hello.generation, hello.generation_number = dice.text(1 << 20), "made-up", 1
-    hello.report.CopyFrom(dice.report())
-    return pb.WorkerBatch(messages=[pb.WorkerMessage(worker=_WORLD + 1, hello=hello)])
-
-
-def _crash(dice: _Dice, job: str) -> pb.WorkerBatch:
-    stack = [dice.text(16)] * len(dice.pieces(1 << 19))
-    return dice.batch(crash=pb.Crash(exception=dice.text(1 << 23), stack=stack))
-
-
-def _progress(dice: _Dice, job: str) -> pb.WorkerBatch:
-    operations = [pb.Operation(kind="all_reduce", number=1, site=dice.text(300))]
-    operations *= dice.up_to(limits.MAX_PENDING_OPERATIONS)
-    positions = [
-        pb.Position(name=str(at), members=dice.ranks(), pending=operations, pending_seconds=1)
-        for at in range(dice.up_to(limits.MAX_POSITIONS))
-    ]
-    return dice.batch(progress=pb.Progress(generation=dice.generation, positions=positions))
-
-
-def _link(dice: _Dice, job: str) -> pb.WorkerBatch:
-    theirs = list(range(dice.up_to(limits.MAX_LINK_MEMBERS - 1)))
-    dice.chance.shuffle(theirs)
-    sides = [
-        pb.LinkSide(job=job, ranks={"blocks": [{"start": dice.rank}]}),
-        pb.LinkSide(job="other", ranks={"blocks": [{"start": rank} for rank in theirs]}),
-    ]
-    definition = pb.LinkDefinition(name=f"link-{dice.rank}", sides=sides, backend="gloo")
-    asking = pb.LinkState(definition=definition, request=1, phase=pb.LINK_PHASE_ASKING)
-    return dice.batch(link=asking)
-
-
-def _many(dice: _Dice, job: str) -> pb.WorkerBatch:
-    return pb.WorkerBatch(
-        messages=[dice.batch(report={"hits": 1}).messages[0]] * dice.up_to(1 << 17)
-    )
-
-
-def _bundle(dice: _Dice, job: str) -> pb.WorkerBatch:
-    """Each shift takes a byte or two, and may name a new group."""
-    others = range(1, 1 + dice.up_to(limits.MAX_BUNDLE_WORKERS - 1))
-    ranks = pb.RankList(blocks=[{"counts": [dice.up_to(dice.world // 2)], "strides": [1]}])
-    lanes = range(dice.up_to(limits.MAX_BUNDLE_BYTES // (40 + len(others))))
-    held = (pb.Identity(ranks=ranks, backend="gloo", lane=f"{dice.rank}-{at}") for at in lanes)
-    states = [pb.GroupState(identity=each, consumed=1, phase=pb.PHASE_LIVE) for each in held]
-    shifts = [rank for rank in others for _ in lanes]
-    said = pb.WorkerMessage(worker=1, report=pb.Report(groups=states))
-    said.others.CopyFrom(pb.Others(workers=[rank + 1 for rank in others], shifts=shifts))
-    return pb.WorkerBatch(messages=[said])
-
-
-def _meshes(dice: _Dice, job: str) -> pb.ApplyRequest:
-    names = (f"{job}/{at}" for at in range(dice.up_to(limits.MAX_MESHES_PER_APPLY)))
-    return pb.ApplyRequest(meshes=map(dice.mesh, names))
-
-
-_KINDS: dict[str, Callable[[_Dice, str], pb.WorkerBatch | pb.ApplyRequest]] = {
-    "requests for groups": _acquire,
-    "requests for meshes": lambda dice, job: dice.batch(
-        mesh=pb.MeshRequest(request=2, name=job, definition=dice.mesh(job))
-    ),
-    "reports": lambda dice, job: dice.batch(report=dice.report()),
-    "Hellos": _hello,
-    "exceptions": _crash,
-    "reports of progress": _progress,
-    "requests for links": _link,
-    "batches of many messages": _many,
-    "bundles": _bundle,
-    "applies": _meshes,
-}
