@@ -149,7 +149,8 @@ def _bundle(dice: Dice, job: str) -> pb.WorkerBatch:
 
 
 def _meshes(dice: Dice, job: str) -> pb.ApplyRequest:
-    names = (f"{job}/{at}" for at in range(dice.up_to(limits.MAX_MESHES_PER_APPLY)))
+    separator = dice.chance.choice("/-")  # Of one job, or each of its own.
+    names = (f"{job}{separator}{at}" for at in range(dice.up_to(limits.MAX_MESHES_PER_APPLY)))
     return pb.ApplyRequest(meshes=map(dice.mesh, names))
 
 

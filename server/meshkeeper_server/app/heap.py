@@ -39,15 +39,19 @@ async def keep_reserve(period: float = 1.0) -> None:
     """
     if not (libc := _glibc()):
         return
+    # These keep the GIL, or the event loop would have to wait for it again after each call.
+    malloc, free = (holding := ctypes.PyDLL(None)).malloc, holding.free
+    malloc.argtypes, malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    free.argtypes, free.restype = [ctypes.c_void_p], None
     # Otherwise glibc would give the reserve back to the kernel as soon as it is free.
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TOP_PAD, RESERVE_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * RESERVE_BYTES)
     while True:
         await asyncio.sleep(period)
-        blocks = [(libc.malloc(size), size) for size in _RECEIVING]
+        blocks = [(malloc(size), size) for size in _RECEIVING]
         for address, _ in blocks:
-            libc.free(address)
+            free(address)
         await asyncio.to_thread(_make_resident, libc, [block for block in blocks if block[0]])
 
 
@@ -55,14 +59,9 @@ def _make_resident(libc: ctypes.CDLL, blocks: list[tuple[int, int]]) -> None:
     """A piece at a time, since no thread can map or unmap memory during a call."""
     for address, size in blocks:
         for start in range(address, address + size, _PIECE):
-            libc.madvise(start - start % mmap.PAGESIZE, _PIECE, _MADV_POPULATE_WRITE)
+            page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+            libc.madvise(page, ctypes.c_size_t(_PIECE), _MADV_POPULATE_WRITE)
 
 
 def _glibc() -> ctypes.CDLL | None:
-    if platform.libc_ver()[0] != "glibc":
-        return None
-    libc = ctypes.CDLL(None)
-    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
-    libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
-    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return libc
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

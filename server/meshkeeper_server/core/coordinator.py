@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -44,6 +44,8 @@ IDLE_JOBS_KEPT = 128
 """How many finished jobs keep their last errors and their counters."""
 
 _STALL_SECONDS = 1.0
+_TICK_BUDGET, _COST_OF_A_CHANGE = 1024, 64
+"""A look at a job that has nothing to do costs 1."""
 _BYTES_PER_JOB = 60
 
 
@@ -64,7 +66,8 @@ class Coordinator:
         self._remains = Remains()
         self._names_sought: dict[object, list[str]] = {}
         self._timing = timing
-        self._last_tick = now
+        self._last_tick, self._patient_until = now, 0.0
+        self._to_tick: deque[str] = deque()
         for record in records:
             self.restore(record, now)
             self.find(record.name)  # Opens its generation now.
@@ -100,35 +103,51 @@ class Coordinator:
             job = self._job(record.name, now)
             self._contain(job, Job.do, presence.take_up(job, worker_id, hello))
 
-    def on_disconnect(self, stream: Stream, now: float) -> None:
-        while stream.workers:
-            worker = next(reversed(stream.workers.values()))
+    def on_disconnect(self, stream: Stream, now: float, some: Sequence[Worker] = ()) -> None:
+        """For all of its workers, or only for `some`."""
+        for worker in some or list(reversed(stream.workers.values())):
             job = self._job(worker.job.name, now)
-            if worker.id in stream.workers:  # Finishing the job's last event may have met a bug.
+            if worker.id in stream.workers:  # It may have moved, or its job may have met a bug.
                 worker.changed_at = now
                 self._contain(job, presence.on_disconnect, worker)
             stream.workers.pop(worker.id, None)
 
-    def on_tick(self, now: float, behind: Container[str] = ()) -> None:
-        """Call this several times a second. Jobs that are `behind` have unread messages."""
-        stalled = now - self._last_tick > _STALL_SECONDS
+    def on_tick(self, now: float, behind: Container[str] = ()) -> bool:
+        """Call this several times a second. Jobs that are `behind` have unread messages.
+
+        Thousands of jobs may lose their workers at once, so it sees to a few, and returns whether
+        the others still need a call.
+        """
+        if now - self._last_tick > _STALL_SECONDS:  # Nobody could have reconnected meanwhile.
+            self._patient_until = now + self._timing.reconnect_grace
         self._last_tick, self._names_sought = now, {}
-        for job in list(self.active.values()):
-            job.is_behind = job.name in behind
-            if (generation := job.generation) and generation.disconnected:
-                if stalled or job.is_behind:  # Nobody could have reconnected meanwhile.
-                    generation.be_patient(now + self._timing.reconnect_grace)
-                if not job.unfinished:
-                    job = self._job(job.name, now)
-                    self._contain(job, Job.do, presence.expire(job, generation))
-            if (job.unreviewed or job.journal) and not job.unfinished:
-                self._job(job.name, now)
-        for name, watch in self._watches.with_work(self.active, now).items():
-            if name not in behind and not self.is_unfinished(name):
-                self._contain(self._job(name, now), Job.do, watch.on_tick())
+        self._to_tick = self._to_tick or deque(self.active)
+        spent = 0
+        while self._to_tick and spent < _TICK_BUDGET:
+            if job := self.active.get(self._to_tick.popleft()):
+                self._tick(job, now, job.name in behind)
+                spent += _COST_OF_A_CHANGE if job.name in self._touched else 1
+        if self._to_tick:
+            return True
+        self._watches.drop_ended(self.active)
         self._remains.clear_some()
         self.templates.on_tick()
         self.links.on_tick(self.directory(now), self.is_unfinished)
+        return False
+
+    def _tick(self, job: Job, now: float, is_behind: bool) -> None:
+        job.is_behind = is_behind
+        if (generation := job.generation) and generation.disconnected:
+            grace = self._timing.reconnect_grace
+            generation.be_patient(now + grace if is_behind else self._patient_until)
+            if not job.unfinished:
+                job = self._job(job.name, now)
+                self._contain(job, Job.do, presence.expire(job, generation))
+        if (job.unreviewed or job.journal) and not job.unfinished:
+            self._job(job.name, now)
+        job = self._peek(job.name) or job  # A bug replaces it.
+        if not (is_behind or job.unfinished) and (watch := self._watches.with_work(job, now)):
+            self._contain(self._job(job.name, now), Job.do, watch.on_tick())
 
     def is_unfinished(self, name: str) -> bool:
         """If so, any change to the job does the rest of its last event first, all at once."""
@@ -275,7 +294,7 @@ class Coordinator:
     def links_of(
         self, jobs: Iterable[str], now: float, scope: Container[str] | None = None
     ) -> list[LinkStatus]:
-        records = [self.view(name, now, scope).record for name in jobs]
+        records = [self.records.get(name) or self.view(name, now, scope).record for name in jobs]
         return self.links.statuses(self.directory(now, only_to_read=True), records, scope)
 
     def follow_links(

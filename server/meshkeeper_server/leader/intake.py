@@ -20,6 +20,7 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.coordinator import Coordinator
 from ..core.members import count_unspelt, members_of
+from ..core.state import Worker
 from ..core.wording import errors
 from .fairness import FairQueue
 from .garbage import drop_frames
@@ -32,6 +33,7 @@ _LONG_BYTES = MAX_BUNDLE_BYTES
 """A message that is longer may take more than a few milliseconds to read."""
 _PARSED_AT_ONCE = 512 << 10
 _BEHIND_SECONDS = 0.5
+_CLOSED_AT_ONCE = 256
 _NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
 
 # One thread, since each more would take its share of the GIL from the event loop.
@@ -60,12 +62,20 @@ class Intake:
                 await asyncio.wrap_future(reading)
 
     def close(self, stream: WorkStream) -> None:
-        def steps() -> Iterator[None]:
-            yield from self._finish(*_jobs_of(stream))
-            self._core.on_disconnect(stream, self._clock())
-            self._on_change()
+        """A sidecar's few workers depart at once, but nothing limits how many a stream has."""
+        workers = list(stream.workers.values())
 
-        if job := next(filter(self._core.is_unfinished, _jobs_of(stream)), None):
+        def steps() -> Iterator[None]:
+            while workers:
+                some = [workers.pop() for _ in workers[-_CLOSED_AT_ONCE:]]
+                yield from self._finish(*_jobs_of(some))
+                self._core.on_disconnect(stream, self._clock(), some)
+                self._on_change()
+                yield None
+
+        if len(workers) > _CLOSED_AT_ONCE:
+            self._queue.add(workers[-1].job.name, steps())
+        elif job := next(filter(self._core.is_unfinished, _jobs_of(workers)), None):
             self._queue.add(job, steps())
         else:
             next(steps(), None)
@@ -234,8 +244,8 @@ def _is_worth_reading(stream: WorkStream, worker_id: int, kind: str | None) -> b
     return worker is not None and (worker.generation is not None or kind not in _NEED_A_SEAT)
 
 
-def _jobs_of(stream: WorkStream) -> set[str]:
-    return {worker.job.name for worker in stream.workers.values()}
+def _jobs_of(workers: Sequence[Worker]) -> set[str]:
+    return {worker.job.name for worker in workers}
 
 
 def _job_of(stream: WorkStream, data: bytes) -> str:

@@ -214,10 +214,11 @@ class Term:
             _end((stream for stream, _, _ in sends), "this coordinator's lease has run out")
 
     async def _tick(self) -> None:
+        has_more = False
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(0 if has_more else _TICK_SECONDS)
             behind = self.intake.jobs_behind
-            self.core.on_tick(self.now(), behind)
+            has_more = self.core.on_tick(self.now(), behind)
             self._pacer.on_tick(self.now(), bool(behind))
             self._flush()
 

@@ -92,9 +92,9 @@ class Door:
         return stream
 
 
-def hello(job, rank=0, size=1, **fields):
+def hello(job, rank=0, size=1, worker=None, **fields):
     said = pb.Hello(epoch=1, job=job, rank=rank, world_size=size, join=pb.Join(request=1), **fields)
-    return pb.WorkerMessage(worker=rank + 1, hello=said)
+    return pb.WorkerMessage(worker=worker or rank + 1, hello=said)
 
 
 def acquire(blocks, lanes, worker=1):
@@ -304,6 +304,20 @@ def test_a_stream_that_ends_while_its_job_forms_waits_for_its_turn():
         while last.workers:
             await asyncio.sleep(0)
         assert list(door.core.active["large"].generation.disconnected) == [2999]
+
+    asyncio.run(story(Door()))
+
+
+def test_the_workers_of_a_crowded_stream_depart_in_steps():
+    async def story(door):
+        stream = await door.join("large", 3000)
+        away, counts = door.core.active["large"].generation.disconnected, [0]
+        door.on_change = lambda: counts.append(len(away))
+        door.intake.close(stream)
+        while stream.workers:
+            await asyncio.sleep(0)
+        assert counts[-1] == 3000
+        assert max(after - before for before, after in itertools.pairwise(counts)) < 300
 
     asyncio.run(story(Door()))
 
@@ -520,6 +534,38 @@ def test_a_worker_is_not_lost_while_its_jobs_messages_wait():
     assert story.job().generation.seats[1].alive
     story.wait(3.2)
     assert not story.job().generation.seats[1].alive
+
+
+def test_jobs_that_lose_their_workers_together_end_a_few_at_a_time():
+    async def story(door):
+        stream = door.stream()
+        await door.send(stream, *(hello(f"job-{n}", worker=n + 1) for n in range(200)))
+        door.intake.close(stream)
+        door.core.take_effects()
+        running = [200]
+        for now in range(1, 10):
+            has_more = True
+            while has_more:
+                has_more = door.core.on_tick(now / 2)
+                door.core.take_effects()
+                running.append(len(door.core.active))
+        assert running[-1] == 0
+        assert max(before - after for before, after in itertools.pairwise(running)) == 16
+
+    asyncio.run(story(Door()))
+
+
+def test_a_deleted_jobs_meshes_are_freed_in_pieces():
+    story, count = Story(), 3 * remains._PIECES_PER_TICK
+    story.core.apply([Mesh(f"job/{n}", (Dim("dp", -1),)) for n in range(count)], story.now)
+    story.wait(0.1)
+    meshes = story.core.records["job"].meshes
+    story.core.delete_job("job", story.now)
+    left = []
+    for _ in range(3):
+        story.core.on_tick(story.now)
+        left.append(len(meshes))
+    assert left == [count * 2 // 3, count // 3, 0]
 
 
 def test_a_huge_job_is_freed_in_pieces_without_the_collector():

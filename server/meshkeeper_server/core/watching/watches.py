@@ -30,12 +30,16 @@ class Watches:
         watch = self._by_job.get(job)
         return watch.reports if watch and watch.generation is generation else None
 
-    def with_work(self, active: Mapping[str, Job], now: float) -> dict[str, JobWatch]:
-        """By job. Those whose generation is over are dropped."""
+    def with_work(self, job: Job, now: float) -> JobWatch | None:
+        watch = self._by_job.get(job.name)
+        if watch and watch.generation is job.generation and watch.has_work(now):
+            return watch
+        return None
+
+    def drop_ended(self, active: Mapping[str, Job]) -> None:
         for name, watch in list(self._by_job.items()):
             if name not in active or active[name].generation is not watch.generation:
                 self._drop(name)
-        return {name: watch for name, watch in self._by_job.items() if watch.has_work(now)}
 
     def _drop(self, name: str) -> None:
         if watch := self._by_job.pop(name, None):
