@@ -56,10 +56,12 @@ async def collect_garbage(
                 await asyncio.sleep(period)
             counts.append(sys.getallocatedblocks())
             unexplained = min(counts) - 2 * live - _BLOCKS_PER_RANK * ranks()
-            if unexplained >= 0 and unexplained >= stored_bytes() // _STORED_BYTES_PER_BLOCK:
-                gc.unfreeze()
-                gc.collect()
-                counts.append(live := sys.getallocatedblocks())
+            if unexplained >= 0:
+                if unexplained >= stored_bytes() // _STORED_BYTES_PER_BLOCK:
+                    gc.unfreeze()
+                    gc.collect()
+                    live = sys.getallocatedblocks()
+                counts.append(live)  # The wait begins anew, since `stored_bytes` is slow too.
     finally:
         gc.unfreeze()
         gc.enable()

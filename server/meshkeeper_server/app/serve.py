@@ -95,7 +95,7 @@ async def _serve(options: Options) -> None:
             return service.term.core.worker_count if service.term else 0
 
         def stored_bytes() -> int:
-            return service.term.core.stored_bytes if service.term else 0
+            return service.archive_bytes + (service.term.core.stored_bytes if service.term else 0)
 
         stack.callback(asyncio.create_task(collect_garbage(ranks, stored_bytes)).cancel)
         if options.memory_reserve:

@@ -35,24 +35,28 @@ async def export_jobs(term: Term, store: Store) -> bytes:
 async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]:
     """Add all of its jobs and templates, or none, and return their names. It may be repeated."""
     jobs, templates = await asyncio.to_thread(_read, data)
-    names = [job.name for job in jobs]
+    names = await with_pauses(collect(job.name for job in jobs))
+    unused = jobs
     try:
         while True:
             plan = await with_pauses(_plan(term, jobs))
-            await term.at_rest(names)
+            await term.at_rest(job.name for job in plan.others)
             if term.core.records.keys().isdisjoint(plan.idle.keys()):
                 break
         _carry_out(term, plan, templates)
+        unused = plan.alike
     finally:
-        term.core.discard([job for job in jobs if term.core.records.get(job.name) is not job])
+        term.core.discard(unused)
     await term.settled({TEMPLATES, *names})
-    return names, sorted(templates)
+    return list(names), sorted(templates)
 
 
 @dataclass(slots=True)
 class _Plan:
-    """An archive's jobs, but for those that are stored alike."""
+    """An archive's jobs, by what they need."""
 
+    alike: list[JobRecord] = field(default_factory=list)
+    """Those that are stored already."""
     idle: dict[str, JobRecord] = field(default_factory=dict)
     """New ones that don't run. They may be very many."""
     writes: dict[str, list[Write]] = field(default_factory=dict)
@@ -69,7 +73,9 @@ def _plan(term: Term, jobs: Iterable[JobRecord]) -> Steps[_Plan]:
         if stored is None and not job.is_running:
             plan.writes[job.name] = list((yield from collect(_writes(job))))
             plan.idle[job.name] = job
-        elif stored is None or not (yield from _same(job, stored)):
+        elif stored and (yield from _same(job, stored)):
+            plan.alike.append(job)
+        else:
             plan.others.append(job)
         yield 10
     return plan

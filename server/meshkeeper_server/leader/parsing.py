@@ -28,14 +28,17 @@ _FIXED_BYTES = {1: 8, 5: 4}
 """By wire type."""
 
 
-def parse_in_pieces(kind: type[Parsed], data: bytes) -> tuple[Parsed, list[Message]]:
-    """The message, and those of its fields that are longer than a piece."""
+def parse_in_pieces(kind: type[Parsed], data: bytes) -> tuple[Parsed, list[Any]]:
+    """The message, and those of its fields that are longer than a piece.
+
+    Long bytes are left out of the message, and are given as a view.
+    """
     message = kind()
     return message, _merge(message, memoryview(data))
 
 
-def _merge(message: Any, data: memoryview) -> list[Message]:
-    long_parts = []
+def _merge(message: Any, data: memoryview) -> list[Any]:
+    long_parts: list[Any] = []
     merged = at = fields = 0
     while len(data) - merged > PIECE_BYTES and at < len(data):
         if (fields := fields + 1) > _MOST_FIELDS:
@@ -64,8 +67,10 @@ def _merge(message: Any, data: memoryview) -> list[Message]:
             merged = end
         elif end - value_at > _LONGEST_VALUE:
             _merge_piece(message, data[merged:at])
-            if field:
-                _merge_value(message, field, data[at:end], value_at - at)
+            if field and field.type == field.TYPE_BYTES:
+                long_parts.append(data[value_at:end])
+            elif field:
+                _merge_value(message, field, data[value_at:end])
             merged = end
         elif end - merged > PIECE_BYTES:
             _merge_piece(message, data[merged:end])
@@ -83,15 +88,12 @@ def _merge_piece(message: Any, data: memoryview) -> None:
     message.MergeFrom(piece)
 
 
-def _merge_value(message: Any, field: Any, data: memoryview, value_at: int) -> None:
+def _merge_value(message: Any, field: Any, data: memoryview) -> None:
     """One that can't be cut and merged. Each copy of it would keep the GIL for long."""
-    if field.type == field.TYPE_BYTES:  # Only a piece of an archive.
-        message.MergeFromString(data)
-    elif field.name in _SHORTENED:
-        text = str(data[value_at : value_at + _LONGEST_VALUE], "utf-8", "ignore")
-        message.MergeFrom(type(message)(**{field.name: [text] if field.name == "stack" else text}))
-    else:
+    if field.name not in _SHORTENED:
         raise InvalidMeshError(f"a message has {len(data)} bytes of {field.name}, past any limit")
+    text = str(data[:_LONGEST_VALUE], "utf-8", "ignore")
+    message.MergeFrom(type(message)(**{field.name: [text] if field.name == "stack" else text}))
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -45,7 +45,8 @@ Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 32 << 10
 """A page of a list is made in one step on the event loop."""
-_BYTES_PER_LIST = 16
+_BYTES_PER_ITEM = 64
+"""Making an item, or looking at a job that has none, costs as much as that many bytes more."""
 _ARCHIVE_PIECE_BYTES = 256 << 10
 
 
@@ -53,6 +54,8 @@ class Service:
     def __init__(self, store: Store, tokens: Tokens) -> None:
         self.term: Term | None = None
         self.calls = Calls()
+        self.archive_bytes = 0
+        """Of the imports under way."""
         self._store = store
         self._tokens = tokens
 
@@ -79,7 +82,7 @@ class Service:
 
     async def Apply(self, data: bytes, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
-            request = await asyncio.to_thread(_parse, pb.ApplyRequest, data)
+            request, _ = await asyncio.to_thread(_parse, pb.ApplyRequest, data)
             if (count := len(request.meshes) + len(request.templates)) > MAX_MESHES_PER_APPLY:
                 raise errors.InvalidMeshError(
                     f"{count} meshes at once; the limit is {MAX_MESHES_PER_APPLY}"
@@ -210,17 +213,22 @@ class Service:
     async def Import(self, messages: AsyncIterator[bytes], context: Context) -> pb.ImportResponse:
         async with self._call(context) as (term, caller):
             caller.require_operator("import")
-            pieces, size = [], 0
+            pieces: list[bytes] = []
+            size = 0
             async for message in messages:
                 self._caller(context).require_operator("import")
-                pieces.append((await asyncio.to_thread(_parse, pb.ArchivePiece, message)).data)
-                if (size := size + len(pieces[-1])) > MAX_ARCHIVE_BYTES:
+                pieces += (more := await asyncio.to_thread(_read_archive_piece, message))
+                if (size := size + sum(map(len, more))) > MAX_ARCHIVE_BYTES:
                     raise errors.InvalidConfigError(
                         f"an archive is limited to {MAX_ARCHIVE_BYTES >> 20} MiB"
                     )
             data = await asyncio.to_thread(b"".join, pieces)
             self._caller(context).require_operator("import")
-            jobs, templates = await backup.import_archive(term, data)
+            self.archive_bytes += size
+            try:
+                jobs, templates = await backup.import_archive(term, data)
+            finally:
+                self.archive_bytes -= size
             return pb.ImportResponse(jobs=jobs, templates=templates)
 
     async def _list(
@@ -286,11 +294,17 @@ def handlers(service: Service) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(described.full_name, by_name)
 
 
-def _parse(kind: type[Item], data: bytes) -> Item:
+def _parse(kind: type[Item], data: bytes) -> tuple[Item, list[Any]]:
     try:
-        return parse_in_pieces(kind, data)[0]
+        return parse_in_pieces(kind, data)
     except DecodeError:
         raise errors.InvalidMeshError(f"a message is not an {kind.__name__}") from None
+
+
+def _read_archive_piece(data: bytes) -> list[bytes]:
+    piece, long = _parse(pb.ArchivePiece, data)
+    whole, size = long[-1] if long else piece.data, _ARCHIVE_PIECE_BYTES
+    return [bytes(whole[start : start + size]) for start in range(0, len(whole), size)]
 
 
 def _read_meshes(request: pb.ApplyRequest) -> list[Mesh]:
@@ -335,7 +349,7 @@ def _pages(lists: list[Iterable[Item]]) -> Iterator[list[Item]]:
         for item in chain(lists.pop(), [None]):
             if item is not None:
                 page.append(item)
-            size += _BYTES_PER_LIST if item is None else item.ByteSize()
+            size += _BYTES_PER_ITEM + (0 if item is None else item.ByteSize())
             if size >= _PAGE_BYTES:
                 yield page
                 page, size = [], 0

@@ -37,10 +37,10 @@ def test_garbage_goes_at_once_if_young_and_if_old_when_nothing_explains_the_heap
         old = weakref.ref(job)
         await rounds()
         del job
-        await rounds(200)
+        await rounds(400)
         assert old() is not None, "the heap was walked although its size is explained"
         has.clear()
-        await rounds(200)
+        await rounds(400)
         assert old() is None
         collector.cancel()
 
