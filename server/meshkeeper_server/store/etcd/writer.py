@@ -61,9 +61,9 @@ class Writer:
     def load(self, prefix: str) -> dict[str, bytes]:
         # Nobody else writes, so the pages fit together without naming a revision, which a
         # compaction could take away in between.
-        pairs = list(self._scan(*self._layout.records(prefix), page=_PAGE_KEYS))
+        values = self._layout.assemble(self._scan(*self._layout.records(prefix), page=_PAGE_KEYS))
         self.lease.confirm(self._get(self._layout.leader))
-        return self._layout.assemble(pairs)
+        return values
 
     def commit(self, batch: Batch) -> None:
         layout = self._layout
@@ -81,6 +81,7 @@ class Writer:
         try:
             for index, step in enumerate(steps):
                 self._write([*step, delete(layout.staged(index))])
+                step.clear()  # Freeing a huge batch all at once would stop all threads.
             self._write([delete(layout.decided)])
         except StoreError as error:
             raise self.lease.end(f"it couldn't finish a write: {error}") from None
