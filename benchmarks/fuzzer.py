@@ -20,7 +20,7 @@ from tests.support.servers import Server
 from tests.support.streams import Raw, channel_to
 from tests.support.stuffing import stuffings
 
-from .holds import GOAL_SECONDS, hold_timer
+from . import holds
 from .processes import peak_mebibytes
 from .random_messages import KINDS, SMALL_WORLD, Dice
 from .results import Figure, Row
@@ -45,10 +45,9 @@ _METHODS = {
 def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
     """Every other message comes from a job of `large_size`, whose long lists have to be read."""
     chance = random.Random(seed)
-    holds: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    found: dict[str, list[tuple[float, int]]] = defaultdict(list)
     with (
-        coordinator(folder, "SQLite") as server,
-        hold_timer(server.address) as longest_hold,
+        coordinator(folder, "SQLite", holds.__name__) as server,
         Raw(server, timeout=None).join("large", large_size) as large,
     ):
         for number in range(count):
@@ -78,17 +77,17 @@ def measure(folder: Path, seed: int, count: int, large_size: int) -> list[Row]:
                 send = functools.partial(_work, large, data)
             else:
                 send = functools.partial(_join_and_work, server, job, data, is_stuffed)
-            seconds = longest_hold(send)
-            holds[kind].append((seconds, len(data)))
+            seconds = holds.longest_hold(server, send)
+            found[kind].append((seconds, len(data)))
             print(f"{label}, {len(data):,} bytes, from {job}: {seconds:.3f} s", file=sys.stderr)
         peak = peak_mebibytes(server.process.pid)
     longest = [
         Row(
             f"The longest hold by {len(seen)} {kind}, at {max(seen)[1]:,} bytes",
             Figure([max(seen)[0]], "s"),
-            limit=GOAL_SECONDS,
+            limit=holds.GOAL_SECONDS,
         )
-        for kind, seen in sorted(holds.items())
+        for kind, seen in sorted(found.items())
     ]
     return [*longest, Row("Peak memory", Figure([peak], "MiB"))]
 

@@ -1,51 +1,60 @@
-"""Times how long something holds a coordinator's event loop.
+"""A coordinator that times the longest hold of its event loop.
 
-gRPC's health check is answered on that loop, so its slowest answer bounds the hold. Another
-process asks for it, since sending a long message stops all threads of the sender.
+A timer is due every 2 ms. The longest time between two of its calls includes all that one pass of
+the loop ran, and all of that pass's waits for the GIL or a core.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+import asyncio
+import signal
+import sys
+import time
+from collections.abc import Callable
 
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
-from meshkeeper_proto.transport.dialing import Credentials, Dialer
-
-from .neighbour import watch_calls
-from .processes import Child, Pipe
+from meshkeeper_server.main import main
+from tests.support.servers import Server
 
 GOAL_SECONDS = 0.1
+_PERIOD = 0.002
 
 
-@contextlib.contextmanager
-def hold_timer(address: str) -> Iterator[Callable[[Callable[[], object]], float]]:
-    """Yields a function that calls its argument, and returns the longest hold meanwhile."""
-    with Child(_check_health, address) as checker:
+def longest_hold(server: Server, action: Callable[[], object]) -> float:
+    """While `action` runs. The server must have been started from this module."""
 
-        def longest_hold(action: Callable[[], object]) -> float:
-            checker.send()
-            checker.receive()
-            action()
-            checker.send()
-            return float(checker.receive())
+    def since_last_asked() -> float:
+        server.process.send_signal(signal.SIGUSR1)
+        return float(server.process.stdout.readline())
 
-        yield longest_hold
+    since_last_asked()
+    action()
+    return since_last_asked()
 
 
-def _check_health(pipe: Pipe, address: str) -> None:
-    with Dialer((address,), Credentials()).channel() as channel:
-        check = functools.partial(
-            health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
-        )
-        check()  # It connects.
+class _TimedLoops(asyncio.DefaultEventLoopPolicy):
+    def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        loop, last, longest = super().new_event_loop(), time.perf_counter(), 0.0
 
-        def until_told() -> None:
-            pipe.send(None)
-            pipe.recv()
+        def note_time() -> None:
+            nonlocal last, longest
+            now = time.perf_counter()
+            last, longest = now, max(longest, now - last)
 
-        while True:
-            pipe.recv()
-            pipe.send(max(watch_calls({"check": check}, until_told)["check"]))
+        def tick() -> None:
+            note_time()
+            loop.call_later(_PERIOD, tick)
+
+        def report() -> None:
+            nonlocal longest
+            note_time()
+            print(longest, flush=True)
+            longest = 0.0
+
+        loop.call_soon(tick)
+        loop.add_signal_handler(signal.SIGUSR1, report)
+        return loop
+
+
+if __name__ == "__main__":
+    asyncio.set_event_loop_policy(_TimedLoops())
+    sys.exit(main())

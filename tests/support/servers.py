@@ -19,11 +19,12 @@ from tests.support.waiting import wait_until
 class Server:
     """`meshkeeper-server serve`. After a stop or a kill, `start` brings it back on its ports."""
 
-    def __init__(self, folder, *flags, store=None, env=None):
+    def __init__(self, folder, *flags, store=None, env=None, module="meshkeeper_server"):
         folder.mkdir(parents=True, exist_ok=True)
         self.store = store or f"sqlite:{folder / 'meshkeeper.db'}"
         self.flags = flags
         self.env = env
+        self.module = module
         self.log = folder / "server.log"
         self.address = self.metrics_address = "127.0.0.1:0"
         self.process = None
@@ -35,7 +36,7 @@ class Server:
         self.kill()
 
     def start(self):
-        command = [sys.executable, "-m", "meshkeeper_server", "serve", "--store", self.store]
+        command = [sys.executable, "-m", self.module, "serve", "--store", self.store]
         command += ["--listen", self.address, "--metrics", self.metrics_address, *self.flags]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
