@@ -32,7 +32,6 @@ class PrivateCoordinator:
         log = self.folder / "coordinator.log"
         arguments = ["serve", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
         arguments += ["--store", f"sqlite:{self.folder / 'meshkeeper.db'}"]
-        arguments += ["--no-memory-reserve"]  # It has no other jobs to hold up.
         with log.open("wb") as file:
             self._process = children.start("meshkeeper_server", arguments, self.folder, file, {})
         output = self._process.stdout

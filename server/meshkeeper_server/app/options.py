@@ -18,7 +18,6 @@ from ..core.state import Timing
 from ..security.tls import Tls
 from ..security.tokens import Tokens
 from ..store import EtcdAccess
-from .heap import RESERVE_BYTES
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhd])"
@@ -42,11 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=f"{Timing().reconnect_grace:g}s",
         metavar="DURATION",
         help="how long a worker may be disconnected before it is lost (%(default)s)",
-    )
-    add(
-        "--no-memory-reserve",
-        action="store_true",
-        help=f"save {RESERVE_BYTES >> 20} MiB, but let a huge message hold up jobs for longer",
     )
 
     add = parser.add_argument_group("watching").add_argument
@@ -93,7 +87,6 @@ class Options:
     meshes: tuple[Mesh, ...]
     retention: float | None
     timing: Timing
-    memory_reserve: bool
     tokens: Tokens
     tls: Tls | None
 
@@ -122,7 +115,6 @@ class Options:
             meshes=tuple(read_mesh_file(args.meshes)) if path("--meshes") else (),
             retention=None if args.retention is None else _seconds("--retention", args.retention),
             timing=_timing(args),
-            memory_reserve=not args.no_memory_reserve,
             tokens=Tokens(path("--token-file")),
             tls=Tls(*tls_files) if any(tls_files) else None,
         )

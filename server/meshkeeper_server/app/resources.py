@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import os
+import platform
 import resource
 import sys
 from collections import deque
@@ -17,6 +20,7 @@ _STORED_BYTES_PER_BLOCK = 5
 # Counting the blocks of a huge heap takes many milliseconds.
 _SCANS_PER_COUNT = 10
 _COUNTS_KEPT = 15
+_M_ARENA_MAX = -8
 
 
 def raise_descriptor_limit() -> None:
@@ -24,6 +28,16 @@ def raise_descriptor_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses a soft limit of infinity.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def share_one_heap() -> None:
+    """Call it before any thread starts.
+
+    glibc gives each thread a heap of its own, and what is freed there serves only that heap. gRPC
+    spreads a restarted job over its threads anew, so the process would grow with each restart.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def favour_the_event_loop() -> None:

@@ -27,9 +27,13 @@ from ..monitoring.probes import serve_probes
 from ..rpc.refusals import SizeGate, TokenGate
 from ..rpc.service import Service, handlers
 from ..store import LeadershipLostError, Store, open_store
-from .heap import keep_reserve, share_one_heap
 from .options import Options
-from .resources import collect_garbage, favour_the_event_loop, raise_descriptor_limit
+from .resources import (
+    collect_garbage,
+    favour_the_event_loop,
+    raise_descriptor_limit,
+    share_one_heap,
+)
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +102,6 @@ async def _serve(options: Options) -> None:
             return service.archive_bytes + (service.term.core.stored_bytes if service.term else 0)
 
         stack.callback(asyncio.create_task(collect_garbage(ranks, stored_bytes)).cancel)
-        if options.memory_reserve:
-            stack.callback(asyncio.create_task(keep_reserve()).cancel)
         probes = stack.enter_context(serve_probes(options.metrics, metrics.registry, ready))
         await server.start()
         stack.push_async_callback(server.stop, 0.2)

@@ -35,7 +35,7 @@ from .links.state import Directory
 from .quotas import Ledger
 from .remains import Remains
 from .state import Effects, Job, Quota, Stream, Timing, Worker
-from .steps import Steps, advance
+from .steps import Steps, advance, those
 from .templates import Templates
 from .watching.watches import Watches
 from .wording import errors, lines
@@ -266,8 +266,9 @@ class Coordinator:
     def knows(self, name: str) -> bool:
         return name in self.records or self._peek(name) is not None
 
-    def may_have_links(self, name: str) -> bool:
-        return name in self.active or (name in self.records and bool(self.records[name].links))
+    def with_links(self, names: Iterable[str]) -> Steps[list[str]]:
+        live, records = self.links.jobs, self.records
+        return those(names, lambda name: name in live or (name in records and records[name].links))
 
     def view(self, name: str, now: float, scope: Container[str] | None = None) -> Job:
         """A job to read from. A huge one may be in the middle of an event."""

@@ -35,11 +35,13 @@ def count_unspelt(lists: Iterable[Ranks]) -> int:
     return sum(ranks.size for ranks in long if ranks not in _in_use)
 
 
-def members_of(ranks: Ranks) -> tuple[Sequence[int], Container[int]]:
-    """A long, irregular list is slow to spell out, but not again while the result is kept.
+def spell_out(lists: Iterable[Ranks]) -> list[object]:
+    """On another thread, in advance. While the result is kept, `members_of` is quick for them."""
+    return [members_of(ranks) for ranks in lists if ranks.size > _SHORT]
 
-    So another thread can do that in advance.
-    """
+
+def members_of(ranks: Ranks) -> tuple[Sequence[int], Container[int]]:
+    """A long, irregular list is slow to spell out, but not again while the result is kept."""
     spelt_out = _in_use.get(ranks) if ranks.size > _SHORT else None
     if spelt_out is None:
         listed = ranks.sequence()

@@ -19,7 +19,7 @@ from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerR
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.coordinator import Coordinator
-from ..core.members import count_unspelt, members_of
+from ..core.members import count_unspelt, spell_out
 from ..core.state import Worker
 from ..core.wording import errors
 from .fairness import FairQueue
@@ -66,7 +66,9 @@ class Intake:
         workers = list(stream.workers.values())
 
         def steps() -> Iterator[None]:
-            while workers:
+            while stream.workers:
+                if not workers:  # A Hello that was still unfinished may have added one.
+                    workers.extend(stream.workers.values())
                 some = [workers.pop() for _ in workers[-_CLOSED_AT_ONCE:]]
                 yield from self._finish(*_jobs_of(some))
                 self._core.on_disconnect(stream, self._clock(), some)
@@ -141,7 +143,7 @@ class Intake:
                     message, members = reading.result()
             if message:
                 job = yield from self._tell_core(stream, envelope.worker, message)
-                if members:  # They are kept until the last step that needs them.
+                if members is not None:  # They are kept until the last step that needs them.
                     yield from self._finish(job)
         except MeshkeeperError as error:
             _refuse(stream, envelope.worker, envelope, error)
@@ -215,7 +217,7 @@ def _read_slowly(
         message = reader.read(envelope, longest=longest)
     except CostlyMessage as costly:
         raise errors.list_too_long(costly.longest, longest) from None
-    return message, [members_of(identity.ranks) for identity in _identities(message)]
+    return message, spell_out(identity.ranks for identity in _identities(message))
 
 
 def _identities(message: m.FromWorker | None) -> list[Identity]:

@@ -25,7 +25,7 @@ from ..core import timeline
 from ..core.durable import TEMPLATES
 from ..core.snapshot import status_of
 from ..core.state import Job
-from ..core.steps import Steps, those
+from ..core.steps import Steps
 from ..leader import backup, records
 from ..leader.fairness import with_pauses
 from ..leader.garbage import drop_frames
@@ -125,7 +125,7 @@ class Service:
     async def ListLinks(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             names = await _jobs_to_list(request, term, caller)
-            linked = await with_pauses(those(names, term.core.may_have_links))
+            linked = await with_pauses(term.core.with_links(names))
             links = term.core.links_of(filter(term.core.knows, linked), term.now(), caller.scope)
             await term.settled({request.job} if request.job else caller.scope)
             items = map(views.link, links)

@@ -17,7 +17,7 @@ SIZE = MAX_MESSAGE_BYTES - 1000
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), "--no-memory-reserve") as running:
+    with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 

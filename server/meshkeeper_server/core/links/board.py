@@ -72,6 +72,12 @@ class LinkBoard:
         link = self._links.get(key)
         return link.instance if link else None
 
+    @property
+    def jobs(self) -> set[str]:
+        """Those that are named by a link that is held or awaited."""
+        definitions = filter(None, (link.definition for link in self._links.values()))
+        return {job for definition in definitions for job in definition.jobs}
+
     def statuses(
         self, jobs: Directory, records: Iterable[JobRecord], scope: Container[str] | None
     ) -> list[LinkStatus]:
