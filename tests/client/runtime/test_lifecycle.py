@@ -230,11 +230,13 @@ def test_cycles_of_get_and_release_leave_threads_descriptors_and_memory_flat(ser
             }
             return {**usage(), **memory}
 
-        return after(50), after(cycles)
+        first, last = after(50), after(cycles)
+        # A count may catch a thread that is just ending, or that gRPC hasn't named yet.
+        wait_until(lambda: usage()["threads"] <= first["threads"], what="no more threads")
+        return first, last
 
     for before, after in ranks.run(work, 2):
         print(f"\n{cycles} cycles: {before} -> {after}")
-        assert after["threads"] <= before["threads"]
         assert after["descriptors"] <= before["descriptors"]
         assert after["objects"] - before["objects"] < 75
         # torch itself keeps a little for each group that it has built, such as its store keys.

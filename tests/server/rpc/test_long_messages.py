@@ -67,6 +67,7 @@ def refuse_a_batch(server):
     assert "bytes of job" in refusal(server, f"{OWN}/Work", data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refuse", [refuse_an_apply, refuse_a_request, refuse_a_batch])
 def test_refused_messages_are_freed(server, refuse):
     memory = psutil.Process(server.process.pid).memory_info
