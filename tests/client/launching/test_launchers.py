@@ -28,10 +28,14 @@ def test_two_launches_in_one_allocation_never_mix(slurm, start, server, tmp_path
     (tmp_path / "job.sh").write_text(
         "#!/bin/bash -e\n"
         f"{launcher} -n 2 python add_up.py 1 --late-rank 1 & first=$!\n"
+        # Two that start together race to make Open MPI's folder, and one may fail.
+        "until [ -e first-waits ]; do sleep 0.1; done\n"
         f"{launcher} -n 2 python add_up.py 100 --late-rank 0 & second=$!\n"
         "wait $first; wait $second\n"
     )
     job = start("salloc", "--ntasks=4", "bash", "-e", "job.sh")
+    wait_until(lambda: waiting(server), 120, "a rank of the first launch")
+    (tmp_path / "first-waits").touch()
     wait_until(lambda: sorted(waiting(server)) == [0, 1], 120, "one rank of each launch")
     assert not any(job.generation for job in server.get("jobs"))
     (tmp_path / "crossed").touch()
