@@ -72,7 +72,8 @@ class Leader:
     def lose(self, stream):
         if stream.core is self.core:
             self.world.referee.on_disconnect(stream)
-            self.core.on_disconnect(stream, self.world.clock.now)
+            workers = list(reversed(stream.workers.values()))
+            self.core.on_disconnect(stream, workers, self.world.clock.now)
             self._flush()
 
     def apply(self, mesh, acknowledge):

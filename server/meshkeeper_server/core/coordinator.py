@@ -28,6 +28,7 @@ from . import (
     waits,
 )
 from .durable import TEMPLATES, DropJob, DropMesh, JobRecord
+from .garbage import drop_frames
 from .link_status import LinkedHang, LinkStatus
 from .links.board import LinkBoard, forget_links_of
 from .links.following import follow
@@ -93,8 +94,8 @@ class Coordinator:
             except MeshkeeperError as error:
                 if not isinstance(message, m.Acquire | m.MeshRequest):
                     raise
-                # Without its traceback, a kept error doesn't keep frames and their jobs alive.
-                job.refuse(worker, message.request, error.with_traceback(None))
+                drop_frames(error)
+                job.refuse(worker, message.request, error)
 
     def prepare_for(self, stream: Stream, worker_id: int, hello: m.Hello, now: float) -> None:
         """A worker's first Hello may open a huge generation. This does that first, in steps."""
@@ -103,9 +104,9 @@ class Coordinator:
             job = self._job(record.name, now)
             self._contain(job, Job.do, presence.take_up(job, worker_id, hello))
 
-    def on_disconnect(self, stream: Stream, now: float, some: Sequence[Worker] = ()) -> None:
-        """For all of its workers, or only for `some`."""
-        for worker in some or list(reversed(stream.workers.values())):
+    def on_disconnect(self, stream: Stream, workers: Iterable[Worker], now: float) -> None:
+        """Call it for all of a stream's workers, at once or a few at a time."""
+        for worker in workers:
             job = self._job(worker.job.name, now)
             if worker.id in stream.workers:  # It may have moved, or its job may have met a bug.
                 worker.changed_at = now
@@ -120,7 +121,7 @@ class Coordinator:
         """
         if now - self._last_tick > _STALL_SECONDS:  # Nobody could have reconnected meanwhile.
             self._patient_until = now + self._timing.reconnect_grace
-        self._last_tick, self._names_sought = now, {}
+        self._last_tick = now
         self._to_tick = self._to_tick or deque(self.active)
         spent = 0
         while self._to_tick and spent < _TICK_BUDGET:
@@ -129,6 +130,7 @@ class Coordinator:
                 spent += _COST_OF_A_CHANGE if job.name in self._touched else 1
         if self._to_tick:
             return True
+        self._names_sought = {}
         self._watches.drop_ended(self.active)
         self._remains.clear_some()
         self.templates.on_tick()
@@ -382,7 +384,8 @@ class Coordinator:
                     self._check_before_join(job, worker, hello.join.mesh)
                 self._ledger.admit_launch(job, worker)
             except MeshkeeperError as error:
-                job.refuse(worker, hello.join.request, error.with_traceback(None))
+                drop_frames(error)
+                job.refuse(worker, hello.join.request, error)
             else:
                 joining.enter(job, worker, hello.join)
 
@@ -478,8 +481,8 @@ def _dismissing_on_error(
     try:
         yield from steps
     except MeshkeeperError as error:
-        failure = m.Failure(m.DISMISSED, error.with_traceback(None))
-        job.effects.sends.append((stream, worker_id, failure))
+        drop_frames(error)
+        job.effects.sends.append((stream, worker_id, m.Failure(m.DISMISSED, error)))
 
 
 def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> Steps[None]:

@@ -8,9 +8,11 @@ whoever runs it stops when a budget is spent.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from itertools import compress, count, islice
 from typing import Any, TypeVar, cast
+
+from meshkeeper_proto.limits import MAX_WORLD_SIZE
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,10 +45,10 @@ def share_of(steps: Steps[None]) -> Steps[bool]:
     return False
 
 
-def pieces(items: Iterable[Item]) -> Iterator[list[Item]]:
+def pieces(items: Iterable[Item], size: int | None = None) -> Iterator[list[Item]]:
     """For a loop that yields once for each piece, since a yield costs as much as a small item."""
     rest = iter(items)
-    while piece := list(islice(rest, _PIECE)):
+    while piece := list(islice(rest, size or _PIECE)):
         yield piece
 
 
@@ -92,6 +94,22 @@ def ordered(items: Iterable[Item], key: Callable[[Item], Any]) -> Steps[Iterator
         runs.append(sorted(piece, key=key))
         yield 2 * len(piece)
     return heapq.merge(*runs, key=key)
+
+
+def ascending(ranks: Collection[int]) -> Steps[tuple[int, ...]]:
+    """As `sorted`, for distinct ranks, and many times quicker than `ordered`."""
+    if len(ranks) <= _PIECE:
+        return tuple(sorted(ranks))
+    marks = bytearray(MAX_WORLD_SIZE)
+    for piece in pieces(ranks):
+        for rank in piece:
+            marks[rank] = 1
+        yield len(piece) // 8
+    found: list[int] = []
+    for piece in pieces(compress(count(), marks[: marks.rindex(1) + 1])):
+        found += piece
+        yield len(piece) // 8
+    return tuple(found)
 
 
 def finish(steps: Steps[Result]) -> Result:

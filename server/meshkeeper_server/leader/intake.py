@@ -19,11 +19,11 @@ from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerR
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.coordinator import Coordinator
+from ..core.garbage import drop_frames
 from ..core.members import count_unspelt, spell_out
 from ..core.state import Worker
 from ..core.wording import errors
 from .fairness import FairQueue
-from .garbage import drop_frames
 from .parsing import parse_in_pieces
 from .streams import WorkStream
 
@@ -71,7 +71,7 @@ class Intake:
                     workers.extend(stream.workers.values())
                 some = [workers.pop() for _ in workers[-_CLOSED_AT_ONCE:]]
                 yield from self._finish(*_jobs_of(some))
-                self._core.on_disconnect(stream, self._clock(), some)
+                self._core.on_disconnect(stream, some, self._clock())
                 self._on_change()
                 yield None
 

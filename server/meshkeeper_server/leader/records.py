@@ -45,6 +45,7 @@ from ..core.durable import (
     Tag,
     Write,
 )
+from ..core.steps import pieces
 from ..store.base import Batch, StoreError
 
 _QUICK_BYTES = 128 << 10
@@ -89,8 +90,7 @@ def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:
             else:
                 key, value = _key_and_value(job, write)
                 values[key] = value
-        for start in range(0, len(tags), _TAGS_PER_VALUE):
-            some = tags[start : start + _TAGS_PER_VALUE]
+        for some in pieces(tags, _TAGS_PER_VALUE):
             values[f"{job}/tags/{some[0].identity.key}/"] = b"".join(map(_tag, some))
         put.update(values)
     return Batch(tuple(drop), put)

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError
 
+from ..core.steps import pieces
 from .term import Term
 
 log = logging.getLogger(__name__)
@@ -19,11 +20,9 @@ _JOBS_AT_ONCE = 256
 async def expire_jobs(term: Term, seconds: float, kept: Container[str]) -> None:
     while True:
         await asyncio.sleep(min(seconds / 4, _LONGEST_PAUSE))
-        names = list(term.core.records)
-        for start in range(0, len(names), _JOBS_AT_ONCE):
-            some = (name for name in names[start : start + _JOBS_AT_ONCE] if name not in kept)
+        for names in pieces(list(term.core.records), _JOBS_AT_ONCE):
             try:
-                await _expire(term, seconds, some)
+                await _expire(term, seconds, (name for name in names if name not in kept))
             except CoordinatorUnavailableError:
                 break  # `Term` has logged why. The jobs are still there for the next round.
 

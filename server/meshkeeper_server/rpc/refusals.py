@@ -15,7 +15,7 @@ from meshkeeper_proto import errors
 from meshkeeper_proto.limits import MAX_QUERY_BYTES
 from meshkeeper_proto.transport.dialing import ERROR_METADATA, LEADER_METADATA
 
-from ..leader.garbage import drop_frames
+from ..core.garbage import drop_frames
 from ..security.tokens import Tokens
 
 Context = grpc.aio.ServicerContext[Any, Any]

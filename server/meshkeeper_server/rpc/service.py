@@ -23,12 +23,12 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core import timeline
 from ..core.durable import TEMPLATES
+from ..core.garbage import drop_frames
 from ..core.snapshot import status_of
 from ..core.state import Job
 from ..core.steps import Steps
 from ..leader import backup, records
 from ..leader.fairness import with_pauses
-from ..leader.garbage import drop_frames
 from ..leader.isolation import Calls
 from ..leader.parsing import parse_in_pieces
 from ..leader.streams import WorkStream
@@ -203,12 +203,9 @@ class Service:
     async def Export(self, request: pb.ExportRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             caller.require_operator("export")
-            data = await backup.export_jobs(term, self._store)
-            for start in range(0, len(data), _ARCHIVE_PIECE_BYTES):
+            for piece in _cut_archive(await backup.export_jobs(term, self._store)):
                 self._caller(context).require_operator("export")
-                await context.write(
-                    pb.ArchivePiece(data=data[start : start + _ARCHIVE_PIECE_BYTES])
-                )
+                await context.write(pb.ArchivePiece(data=piece))
 
     async def Import(self, messages: AsyncIterator[bytes], context: Context) -> pb.ImportResponse:
         async with self._call(context) as (term, caller):
@@ -303,8 +300,12 @@ def _parse(kind: type[Item], data: bytes) -> tuple[Item, list[Any]]:
 
 def _read_archive_piece(data: bytes) -> list[bytes]:
     piece, long = _parse(pb.ArchivePiece, data)
-    whole, size = long[-1] if long else piece.data, _ARCHIVE_PIECE_BYTES
-    return [bytes(whole[start : start + size]) for start in range(0, len(whole), size)]
+    return list(_cut_archive(long[-1] if long else piece.data))
+
+
+def _cut_archive(data: bytes | memoryview) -> Iterator[bytes]:
+    for start in range(0, len(data), _ARCHIVE_PIECE_BYTES):
+        yield bytes(data[start : start + _ARCHIVE_PIECE_BYTES])
 
 
 def _read_meshes(request: pb.ApplyRequest) -> list[Mesh]:

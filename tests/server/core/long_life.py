@@ -1,5 +1,6 @@
 """Takes one job through every event that concerns all its ranks, and measures the core's steps."""
 
+import random
 from dataclasses import replace
 
 from meshkeeper_proto.model.identity import Identity
@@ -43,15 +44,18 @@ class _Life:
         self.all_say(self.seats(), m.Report((m.GroupState(everyone, 1, m.Phase.LIVE),)))
         yield "Granting a group of all ranks"
 
-        pending = (m.Operation("all_reduce", 1),)
-        stuck = (m.Position(everyone.key, "", everyone.ranks, 1, pending, pending, 10.0),)
-        self.all_say(self.seats()[::2], m.Progress(self.job.generation.roster.id, 0, stuck))
-        while self.job.generation.diagnosis is None:
-            assert self.now < 1000
-            self.settle()
-        self.settle(20)
-        self.all_say(self.seats()[::2], m.Progress(self.job.generation.roster.id))
+        self.hang(self.seats()[::2], everyone.ranks)
         yield "Finding that one half of the ranks waits for the other"
+
+        for odd in self.seats()[1::2]:
+            pair = Identity(Ranks.of([odd.claim.rank - 1, odd.claim.rank]), "gloo")
+            self.say(odd, m.Acquire(4, ((pair, 0),)))
+        self.hang(self.seats()[:1], Ranks.of(random.Random(0).sample(range(size), size)))
+        yield "Finding that one rank waits for all others, while half of them ask for groups"
+        self.say(self.seats()[0], m.MeshRequest(5, JOB, Mesh(JOB, (Dim("other", -1),))))
+        assert self.job.generation.conflicts
+        self.all_say(self.seats()[1::2], m.Inquire(4, withdraw=True))
+        yield "Refusing another definition of a mesh meanwhile"
 
         self.add_spares(NODE)
         self.say(self.seats()[1], m.Goodbye(died=True))
@@ -68,7 +72,7 @@ class _Life:
 
         self.all_say(self.seats()[::2], m.Acquire(3, ((everyone, 0),)))
         for seat in self.seats()[1::2]:
-            self.call(self.core.on_disconnect, seat.stream, self.now)
+            self.call(self.core.on_disconnect, seat.stream, [seat], self.now)
         self.settle(10)
         yield "Losing every other rank"
         self.recover(everyone)
@@ -98,6 +102,17 @@ class _Life:
     def launch(self, ranks):
         claim = m.Claim(JOB, 0, self.size, "", 0)
         return self.arrive(replace(claim, rank=rank, launch_rank=rank) for rank in ranks)
+
+    def hang(self, workers, members):
+        generation, pending = self.job.generation, (m.Operation("all_reduce", 1),)
+        stuck = (m.Position("group", "", members, 1, pending, pending, 10.0),)
+        self.all_say(workers, m.Progress(generation.roster.id, 0, stuck))
+        while generation.diagnosis is None:
+            assert self.now < 1000
+            self.settle()
+        self.settle(20)
+        self.all_say(workers, m.Progress(generation.roster.id))
+        assert generation.diagnosis is None
 
     def add_spares(self, count):
         self.arrive([m.Claim(JOB, 0, 1, "", 0, spare=True)] * count)

@@ -123,7 +123,8 @@ class Actor:
         self.hello(*states, **fields)
 
     def disconnect(self):
-        self.story.core.on_disconnect(self.stream, self.story.now)
+        workers = list(reversed(self.stream.workers.values()))
+        self.story.core.on_disconnect(self.stream, workers, self.story.now)
         self.story.settle()
 
     def leave(self):
