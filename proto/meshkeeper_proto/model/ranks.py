@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -103,7 +104,7 @@ class Ranks:
     def __str__(self) -> str:
         if len(self.blocks) == 1 and len(self.blocks[0][1]) == 1:
             return format_ranks(self.sequence())
-        return _format_runs(self.walk(), self.size, _PIECES_SHOWN)
+        return _format_runs(_runs(self.walk()), self.size)
 
 
 def as_integer(what: str, value: Any) -> int:
@@ -129,16 +130,34 @@ def format_ranks(ranks: Sequence[int], most: int = _PIECES_SHOWN) -> str:
     """Such as `0-3,8,10`, with at most `most` pieces."""
     if isinstance(ranks, range) and ranks.step == 1 and len(ranks) > 1:
         return f"{ranks[0]}-{ranks[-1]}"
-    return _format_runs(ranks, len(ranks), most)
+    return _format_runs(_runs(ranks), len(ranks), most)
 
 
-def _format_runs(ranks: Iterable[int], size: int, most: int) -> str:
+def format_ascending(ranks: Sequence[int]) -> str:
+    """The same for distinct ranks in ascending order, of which it has to read only a few."""
+    return _format_runs(_ascending_runs(ranks), len(ranks))
+
+
+def _runs(ranks: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Each one's first rank and length. Along a run, a rank less its place stays the same."""
+    place = 0
+    for offset, run in itertools.groupby(map(operator.sub, ranks, itertools.count())):
+        yield offset + place, (length := len(list(run)))
+        place += length
+
+
+def _ascending_runs(ranks: Sequence[int]) -> Iterator[tuple[int, int]]:
+    place, places = 0, range(len(ranks))
+    while place < len(ranks):
+        end = bisect.bisect(places, ranks[place] - place, place, key=lambda at: ranks[at] - at)
+        yield ranks[place], end - place
+        place = end
+
+
+def _format_runs(runs: Iterable[tuple[int, int]], size: int, most: int = _PIECES_SHOWN) -> str:
     pieces: list[str] = []
     rest = size
-    # Along a run, a rank less its place stays the same.
-    offsets = itertools.groupby(map(operator.sub, ranks, itertools.count()))
-    for offset, run in itertools.islice(offsets, most):
-        first, length = offset + size - rest, len(list(run))
+    for first, length in itertools.islice(runs, most):
         pieces.append(f"{first}-{first + length - 1}" if length > 1 else str(first))
         rest -= length
     return ",".join(pieces) + (f" and {rest} more" if rest else "")
@@ -147,6 +166,10 @@ def _format_runs(ranks: Iterable[int], size: int, most: int) -> str:
 def name_ranks(ranks: Sequence[int]) -> str:
     """`rank 3` or `ranks 0-3`."""
     return f"rank{'s' if len(ranks) != 1 else ''} {format_ranks(ranks)}"
+
+
+def name_ascending(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) != 1 else ''} {format_ascending(ranks)}"
 
 
 @functools.lru_cache(maxsize=256)  # All groups along one dim of a mesh have the same axes.

@@ -23,8 +23,8 @@ from ..model.text import printable
 from ..v1 import meshkeeper_pb2 as pb
 
 _MANY_BLOCKS = 8
-_BLOCKS_PER_PIECE = 4096
-"""protobuf keeps the GIL while it reads or writes a piece."""
+_BLOCKS_PER_PIECE = 256
+"""protobuf keeps the GIL for a piece. If that outlasts a thread's turn, the others are starved."""
 
 _intern = interner()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 
 from meshkeeper_proto.errors import (
     MeshkeeperError,
@@ -14,15 +13,18 @@ from meshkeeper_proto.protocol.messages import Phase
 from . import grants, waits
 from .state import Fault, Generation, Group, Job, Worker
 from .status import GroupWait, sample
-from .steps import Steps, collect, every, those
+from .steps import Steps, collect, every, pieces, those
 from .wording import errors
 
 
 def review(job: Job, generation: Generation) -> Steps[int]:
     """Fail what is stuck for good. Returns how many ranks it had to look at."""
     if generation.gone or not job.is_behind:
-        is_open = yield from collect(g.waiting or g.building for g in generation.open)
-        generation.open = dict.fromkeys(compress(generation.open, is_open))
+        still_open: dict[Group, None] = {}
+        for piece in pieces(generation.open):
+            still_open |= {group: None for group in piece if group.waiting or group.building}
+            yield len(piece)
+        generation.open = still_open
     if generation.gone:
         for group in list(generation.open):
             yield from _check_members(job, generation, group)
@@ -30,12 +32,13 @@ def review(job: Job, generation: Generation) -> Steps[int]:
     if job.is_behind:  # A huge job's search is slow, and a cycle will still be there afterwards.
         job.unreviewed = True
         return len(generation.open)
-    awaited = [group for group in generation.open if group.waiting]
+    looked = len(generation.open)
     cleared: set[Group] = set()
-    for group in awaited:
+    for group in (yield from generation.awaited()):
+        looked += len(group.members)
         while group.waiting and (cycle := (yield from _find_cycle(generation, group, cleared))):
             yield from _fail(job, cycle, _failed_build(cycle) or _mismatch(job, cycle))
-    return len(generation.open) + sum(len(group.members) for group in awaited)
+    return looked
 
 
 def withdraw(job: Job, generation: Generation, worker: Worker) -> Steps[None]:

@@ -20,8 +20,10 @@ def apply(job: Job, mesh: Mesh) -> tuple[MeshVersion, bool]:
     """Store an operator's definition. Returns its version and whether that is a new one."""
     latest = job.record.meshes.get(mesh.name)
     changed = latest is None or latest.mesh != mesh
+    if latest and not changed:
+        mesh = latest.mesh  # It compares at once from here on.
     stored = MeshVersion(mesh, (latest.version if latest else 0) + changed, applied=True)
-    if stored != latest:
+    if changed or stored != latest:
         job.write(PutMesh(stored))
         job.write(Activity(job.generation is not None, job.now))
     return stored, changed
@@ -109,7 +111,7 @@ def _conflict(
 def _fail_waiters(
     job: Job, generation: Generation, key: tuple[str, int], error: MeshConflictError
 ) -> Steps[None]:
-    for group in generation.open:
+    for group in (yield from generation.awaited()):
         for waiter in list(group.waiting.values()):
             if waiter.request and (waiter.request.mesh, waiter.request.turn) == key:
                 grants.fail(job, waiter, error)

@@ -1,4 +1,4 @@
-"""What watching says of a running job, as immutable data."""
+"""What watching says of a running job, as immutable data. Its lists of ranks are ascending."""
 
 from __future__ import annotations
 

@@ -48,6 +48,7 @@ class Event:
     generation: int
     """The number of the job's latest one, or 0."""
     ranks: tuple[int, ...] = ()
+    """Ascending."""
     worker: Claim | None = None
     """The first of `ranks` that it happened to."""
     error: MeshkeeperError | None = None

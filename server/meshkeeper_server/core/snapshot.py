@@ -13,7 +13,7 @@ from itertools import chain
 
 from . import timeline, waits
 from .diagnosis import Diagnosis, Verdict
-from .state import Generation, Group, Job, Recovery, Worker
+from .state import Generation, Job, Recovery, Worker
 from .status import (
     SAMPLE_SIZE,
     Counts,
@@ -24,7 +24,7 @@ from .status import (
     RecoveryStatus,
     Sample,
 )
-from .steps import Steps, collect, finish, ordered
+from .steps import Steps, ascending, finish, ordered, set_of
 
 
 @dataclass(slots=True)
@@ -49,13 +49,9 @@ def work_out_waits(job: Job) -> Steps[None]:
     """Those that a status shows. `waits` keeps a large job's for a moment."""
     for launch in list(job.lobbies)[:SAMPLE_SIZE]:
         yield from waits.for_lobby(job, launch)
-    for group in _awaited(job.generation)[:SAMPLE_SIZE]:
-        assert job.generation
-        yield from waits.for_group(job, job.generation, group)
-
-
-def _awaited(generation: Generation | None) -> list[Group]:
-    return [group for group in generation.open if group.waiting] if generation else []
+    if generation := job.generation:
+        for group in (yield from generation.awaited())[:SAMPLE_SIZE]:
+            yield from waits.for_group(job, generation, group)
 
 
 def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[JobStatus]:
@@ -64,7 +60,7 @@ def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[
 
     record, history = job.record, job.history
     launches, join_waits, group_waits = list(job.lobbies), list[JoinWait](), list[GroupWait]()
-    awaited = _awaited(generation) if with_waits else []
+    awaited = (yield from generation.awaited()) if generation and with_waits else []
     # The job may change between two of these steps, so each wait is worked out in one.
     for launch in launches[:SAMPLE_SIZE]:
         if can_explain() and launch in job.lobbies:
@@ -172,12 +168,12 @@ def _recovery_status(job: Job, generation: Generation, recovery: Recovery) -> St
         ranks = absent if not worker.stream else parked if worker.stage.is_parked else running
         ranks.append(rank)
         yield 1
-    claimed = yield from collect(w.claim.rank for w in list(job.newcomers.values()) if w.join)
+    claimed = yield from set_of(w.claim.rank for w in list(job.newcomers.values()) if w.join)
     return RecoveryStatus(
         seconds=job.now - recovery.since,
         parked=tuple(parked),
         running=tuple(running),
         to_be_replaced=tuple(absent),
-        replacements=tuple(sorted(claimed)),
+        replacements=(yield from ascending(claimed)),
         groups_closed=len(recovery.closed),
     )

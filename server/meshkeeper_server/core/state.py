@@ -27,7 +27,7 @@ from .durable import JobRecord, Roster, Write
 from .events import Event, EventKind, Journal
 from .lifecycle import Presence, Stage
 from .status import Launch, LaunchStatus, Loss
-from .steps import Steps, advance
+from .steps import Steps, advance, those
 
 _EVENTS_KEPT = 10
 
@@ -266,6 +266,10 @@ class Generation:
 
     def be_patient(self, until: float) -> None:
         self.patient_until = max(self.patient_until, until)
+
+    def awaited(self) -> Steps[list[Group]]:
+        """The groups that head a request. A reader may find that one no longer does."""
+        return those(list(self.open), lambda group: group.waiting)
 
     def conflict(self, mesh: str, turn: int, now: float) -> MeshkeeperError | None:
         """The error that another rank's definition caused for this turn, while it holds."""

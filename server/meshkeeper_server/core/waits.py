@@ -25,7 +25,7 @@ from .status import (
     Sample,
     sample,
 )
-from .steps import Steps, collect, those
+from .steps import Steps, ascending, collect, those
 
 Answer = TypeVar("Answer")
 
@@ -226,7 +226,7 @@ def _launch_status(launch: Launch, workers: Iterable[Worker]) -> Steps[LaunchSta
     claims = yield from collect(worker.claim for worker in workers)
     hosts = dict.fromkeys((yield from collect(claim.host for claim in claims)))
     ranks = yield from collect(claim.rank for claim in claims)
-    return LaunchStatus(launch, tuple(sorted(ranks)), sample(hosts, len(hosts)))
+    return LaunchStatus(launch, (yield from ascending(ranks)), sample(hosts, len(hosts)))
 
 
 def _pairs(pairs: Sequence[tuple[Worker, Worker]]) -> Sample[tuple[Claim, Claim]]:

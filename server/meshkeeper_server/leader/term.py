@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
 from meshkeeper_proto.model.mesh import Mesh
-from meshkeeper_proto.model.ranks import format_ranks
+from meshkeeper_proto.model.ranks import format_ascending
 from meshkeeper_proto.model.text import printable
 
 from ..core.coordinator import Coordinator
@@ -289,7 +289,7 @@ def _log(job: str, event: Event) -> None:
         "job": job,
         "event": event.kind.value,
         "generation": event.generation,
-        "ranks": format_ranks(event.ranks),
+        "ranks": format_ascending(event.ranks),
     }
     text = printable(lines.decision(event), _LONGEST_LINE)
     log.log(

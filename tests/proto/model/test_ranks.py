@@ -3,6 +3,7 @@ import itertools
 import random
 import sys
 import tracemalloc
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from meshkeeper_proto.errors import InvalidMeshError
 from meshkeeper_proto.limits import MAX_WORLD_SIZE
-from meshkeeper_proto.model.ranks import Ranks, format_ranks
+from meshkeeper_proto.model.ranks import Ranks, format_ascending, format_ranks
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.proto.strategies import meshes, rank_lists, seeded
@@ -134,6 +135,24 @@ def test_only_integers_are_ranks(value):
 def test_ranks_are_shown_in_order_and_capped():
     assert format_ranks([0, 1, 2, 3, 8, 7]) == "0-3,8,7"
     assert format_ranks(range(0, 100, 2), most=3) == "0,2,4 and 47 more"
+
+
+@seeded
+@given(st.sets(st.integers(0, 40)).map(sorted))
+def test_ascending_ranks_are_shown_as_any_others(ranks):
+    assert format_ascending(ranks) == format_ranks(ranks)
+
+
+def test_only_a_few_of_many_ascending_ranks_are_read():
+    read = []
+
+    class Watched(UserList):
+        def __getitem__(self, place):
+            read.append(place)
+            return self.data[place]
+
+    assert format_ascending(Watched([*range(7), *range(8, 100_000)])) == "0-6,8-99999"
+    assert len(read) < 50
 
 
 @seeded

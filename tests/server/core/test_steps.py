@@ -7,11 +7,12 @@ from operator import neg
 import pytest
 
 from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError, RankLostError
+from meshkeeper_proto.limits import MAX_WORLD_SIZE
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_server.core import steps, waits
 from meshkeeper_server.core.snapshot import status_of
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.core.steps import finish, ordered
+from meshkeeper_server.core.steps import ascending, finish, ordered
 from tests.server.core.links.test_board import build
 from tests.server.core.long_life import longest_steps
 from tests.server.core.story import Story, group, mesh
@@ -214,7 +215,7 @@ def test_no_step_in_a_job_s_life_grows_with_the_job(monkeypatch):
     small, large = (
         dict(longest_steps(size, Timing(step_budget=16), lines_run)) for size in (256, 1024)
     )
-    assert len(large) == 11
+    assert len(large) == 13
     assert {e: (small[e], n) for e, n in large.items() if n > small[e] + 256} == {}
 
 
@@ -222,6 +223,12 @@ def test_a_long_list_is_sorted_in_pieces():
     numbers = random.Random(0).choices(range(1000), k=SIZE)
     assert len(list(ordered(numbers, neg))) > 1
     assert list(finish(ordered(numbers, neg))) == sorted(numbers, reverse=True)
+
+
+def test_many_ranks_are_put_in_order_in_pieces():
+    ranks = [MAX_WORLD_SIZE - 1, 0, *random.Random(0).sample(range(1, 100_000), SIZE)]
+    assert len(list(ascending(ranks))) > 2
+    assert finish(ascending(ranks)) == tuple(sorted(ranks))
 
 
 def test_a_bad_group_late_in_a_long_report_dismisses_its_worker(story):

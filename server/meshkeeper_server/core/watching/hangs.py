@@ -22,7 +22,7 @@ from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..diagnosis import Cause, Obstacle, OperationWait, Verdict
 from ..status import SAMPLE_SIZE
-from ..steps import Steps, pieces, those
+from ..steps import Steps, ascending, pieces, those
 from . import cycles, waits
 from .waits import Scene, WaitGraph, WaitNode
 
@@ -117,17 +117,17 @@ class _Search:
         node = next((node for node in self.old if node.obstacle is Obstacle.DIFFERENT), None)
         if node is None:
             return None
-        operations = {
-            rank: (node.group, operation)
-            for rank in sorted(node.awaited)[:SAMPLE_SIZE]
-            if (operation := waits.counterpart(self.scene, node, rank))
-        }
         culprits = dict.fromkeys(node.awaited, Cause.DIFFERS)
         hang = yield from self._hang(Verdict.MISMATCH, culprits, [node], [node])
-        agreeing = [rank for rank in node.waiting if rank not in culprits]
+        operations = {
+            rank: (node.group, operation)
+            for rank in islice(hang.culprits, SAMPLE_SIZE)
+            if (operation := waits.counterpart(self.scene, node, rank))
+        }
+        agreeing = yield from those(node.waiting, lambda rank: rank not in culprits)
         usual = waits.counterpart(self.scene, node, agreeing[0]) if agreeing else None
         shown = replace(node, waiting=agreeing, operation=usual) if usual else node
-        return replace(hang, chain=(shown.as_wait(),), operations=operations)
+        return replace(hang, chain=((yield from shown.as_wait()),), operations=operations)
 
     def loss(self) -> Steps[Hang | None]:
         # An operation with a dead peer fails, and the ranks that were in it then stop, leave or
@@ -153,7 +153,7 @@ class _Search:
             return None
         ends = yield from self._awaiting([*gone, *stopped_at])
         hang = yield from self._hang(Verdict.LOST, gone, ends)
-        return replace(hang, bystanders=tuple(sorted(stopped_at.keys() - gone.keys())))
+        return replace(hang, bystanders=(yield from ascending(stopped_at.keys() - gone.keys())))
 
     def cycle(self) -> Steps[Hang | None]:
         # A receive from anyone is part of a deadlock only if no rank at all is free to send.
@@ -247,9 +247,9 @@ class _Search:
             path = list(last_few)
         links = []
         for node in path:
-            links.append(node.as_wait())
-            yield (len(node.waiting) + len(node.awaited)) // 4
-        ranks = sorted(culprits)
+            links.append((yield from node.as_wait()))
+            yield len(node.waiting) // 32
+        ranks, all_blocked = (yield from ascending(culprits)), (yield from ascending(blocked))
         since = min(node.since for node in ends)
         overdue = next((n for n in ends if self.scene.now - n.since >= self.stall_after), ends[0])
         witnesses = frozenset([*ranks[:SAMPLE_SIZE], *(node.first for node in (overdue, *path))])
@@ -257,4 +257,4 @@ class _Search:
         for piece in pieces(ranks):
             by_rank |= {rank: culprits[rank] for rank in piece}
             yield len(piece) // 4
-        return Hang(verdict, since, by_rank, tuple(sorted(blocked)), tuple(links), witnesses)
+        return Hang(verdict, since, by_rank, all_blocked, tuple(links), witnesses)

@@ -14,7 +14,7 @@ from meshkeeper_proto.model.values import value
 from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..diagnosis import Cause, Obstacle, OperationWait
-from ..steps import Steps
+from ..steps import Steps, ascending
 
 
 @value
@@ -55,6 +55,7 @@ class WaitNode:
     first: int
     """The rank that has reported the longest wait in it. `group` and `operation` are its own."""
     waiting: list[int] = field(default_factory=list)
+    """Ascending."""
     awaited: list[int] = field(default_factory=list)
     obstacle: Obstacle = Obstacle.NONE
 
@@ -62,8 +63,8 @@ class WaitNode:
     def takes_anyone(self) -> bool:
         return self.operation.is_transfer and self.operation.peer is None
 
-    def as_wait(self) -> OperationWait:
-        waiting, awaited = tuple(sorted(self.waiting)), tuple(sorted(self.awaited))
+    def as_wait(self) -> Steps[OperationWait]:
+        waiting, awaited = tuple(self.waiting), (yield from ascending(self.awaited))
         return OperationWait(waiting, awaited, self.group, self.operation, self.obstacle)
 
 

@@ -90,6 +90,7 @@ class JobWatch:
             began = job.now
             finding = yield from hangs.find((yield from reports.scene()), self._stall_after)
             hang, took = finding.hang, job.now - began
+            yield len(hang.culprits) // 8 if hang else 0  # The last one has just been freed.
             if hang is None:
                 self._end_hang()
                 asked.clear()
@@ -137,10 +138,10 @@ class JobWatch:
         )
         self.reports.has_moved = False
         self._announce(diagnosis)
+        yield len(hang.culprits) // 8
         if untold := (yield from those(hang.blocked, lambda rank: rank not in self._told)):
             say = verdicts.in_full if len(hang.blocked) <= _CROWD else verdicts.headline
             blame = Blame(self.generation.roster.id, say(job.name, diagnosis, job.now))
-            yield len(hang.blocked) // 8
             for rank in untold:
                 self._told.add(rank)
                 job.send(seats[rank], blame)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from meshkeeper_proto.errors import MeshkeeperError
-from meshkeeper_proto.model.ranks import name_ranks
+from meshkeeper_proto.model.ranks import name_ascending
 from meshkeeper_proto.protocol.messages import Claim, Terms
 
 from ..events import Event, EventKind
@@ -104,7 +104,7 @@ def doing(absentee: Absentee) -> str:
 def running_launch(wait: JoinWait | RankWait) -> list[str]:
     if (running := wait.running_launch) is None:
         return []
-    where = f"{name_ranks(running.ranks)} on {_hosts(running)}"
+    where = f"{name_ascending(running.ranks)} on {_hosts(running)}"
     difference = _difference(running.launch, wait.launch)
     return [f"another launch still runs, as {where}; it came {difference}"]
 
@@ -113,7 +113,7 @@ def _join(wait: JoinWait) -> str:
     def pairs(items: Sample[tuple[Claim, Claim]], form: str) -> list[str]:
         return listed(items, lambda pair: form.format(*map(who, pair)))
 
-    lines = [f"{name_ranks(wait.missing)} did not join"] if wait.missing else []
+    lines = [f"{name_ascending(wait.missing)} did not join"] if wait.missing else []
     lines += running_launch(wait) or [
         *listed(wait.old_seats, lambda seat: _old_seat(wait, seat)),
         *pairs(wait.held, "{} waits for its rank: {} still has it"),
@@ -152,7 +152,9 @@ def _old_seat(wait: JoinWait, seat: Absentee) -> str:
 
 
 def _other_lobby(other: LaunchStatus, ours: Launch) -> str:
-    came = f"{name_ranks(other.ranks)} came {_difference(other.launch, ours)}, on {_hosts(other)}"
+    came = (
+        f"{name_ascending(other.ranks)} came {_difference(other.launch, ours)}, on {_hosts(other)}"
+    )
     return f"{came}, and gave up" if other.gave_up else came
 
 
@@ -184,7 +186,7 @@ def recovery(status: JobStatus) -> str:
         "to be replaced": state.to_be_replaced,
         "replacements waiting": state.replacements,
     }
-    parts = [f"{what}: {name_ranks(some)}" for what, some in ranks.items() if some]
+    parts = [f"{what}: {name_ascending(some)}" for what, some in ranks.items() if some]
     return (
         f"recovering from generation {status.generation} for {state.seconds:.0f} s; "
         f"{'; '.join(parts)}; groups closed to free blocked ranks: {state.groups_closed}"
@@ -204,7 +206,7 @@ def decision(event: Event) -> str:
     if event.diagnosis:
         say = verdicts.resumption if event.kind is EventKind.RESUMED else verdicts.event
         return say(event.diagnosis, event.at)
-    generation, ranks = f"generation {event.generation}", name_ranks(event.ranks)
+    generation, ranks = f"generation {event.generation}", name_ascending(event.ranks)
     if event.worker:
         ranks = (
             who(event.worker) if len(event.ranks) == 1 else f"{ranks}, first {who(event.worker)}"

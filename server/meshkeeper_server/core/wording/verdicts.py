@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from meshkeeper_proto.model.ranks import name_ranks
+from meshkeeper_proto.model.ranks import name_ascending
 from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..diagnosis import Cause, Culprit, Diagnosis, Obstacle, OperationWait, Verdict
@@ -105,7 +105,7 @@ def _finding(diagnosis: Diagnosis) -> str:
         )
     first = culprits[0].worker
     where = f"{first.host}, pid {first.pid}"
-    who = name_ranks(ranks) + (f" ({where})" if len(ranks) == 1 else f" (the first on {where})")
+    who = name_ascending(ranks) + (f" ({where})" if len(ranks) == 1 else f" (the first on {where})")
     if diagnosis.verdict is Verdict.SLOW:
         return f"the other ranks keep waiting for {who}"
     if diagnosis.verdict is Verdict.MISMATCH:
@@ -118,7 +118,7 @@ def _finding(diagnosis: Diagnosis) -> str:
         return f"{who} {differ}, and {blocked}"
     text = f"{_ranks(diagnosis.blocked, 'waits', 'wait')} for {who}"
     if diagnosis.bystanders:
-        text += f", and for {name_ranks(diagnosis.bystanders)}, which also stopped"
+        text += f", and for {name_ascending(diagnosis.bystanders)}, which also stopped"
     return text
 
 
@@ -138,4 +138,4 @@ def _operation(group: Position, operation: Operation) -> str:
 
 
 def _ranks(ranks: Sequence[int], singular: str, plural: str) -> str:
-    return f"{name_ranks(ranks)} {singular if len(ranks) == 1 else plural}"
+    return f"{name_ascending(ranks)} {singular if len(ranks) == 1 else plural}"
