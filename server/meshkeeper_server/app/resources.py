@@ -17,8 +17,12 @@ from collections.abc import Callable
 _BLOCKS_PER_RANK = 100
 # A roster has the fewest. A tag has about twice as many.
 _STORED_BYTES_PER_BLOCK = 5
+# Scanning what a list of all jobs makes in one period takes about as long again, so a burst of new
+# objects doesn't wait for the period's end.
+_BURST = 10_000
+_LOOKS_PER_PERIOD = 5
 # Counting the blocks of a huge heap takes many milliseconds.
-_SCANS_PER_COUNT = 10
+_PERIODS_PER_COUNT = 10
 _COUNTS_KEPT = 15
 _M_ARENA_MAX = -8
 
@@ -64,10 +68,11 @@ async def collect_garbage(
     counts = deque([live], _COUNTS_KEPT)
     try:
         while True:
-            for _ in range(_SCANS_PER_COUNT):
-                gc.collect()
-                gc.freeze()
-                await asyncio.sleep(period)
+            for look in range(_PERIODS_PER_COUNT * _LOOKS_PER_PERIOD):
+                if look % _LOOKS_PER_PERIOD == 0 or gc.get_count()[0] >= _BURST:
+                    gc.collect()
+                    gc.freeze()
+                await asyncio.sleep(period / _LOOKS_PER_PERIOD)
             counts.append(sys.getallocatedblocks())
             unexplained = min(counts) - 2 * live - _BLOCKS_PER_RANK * ranks()
             if unexplained >= 0:

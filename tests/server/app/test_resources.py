@@ -16,7 +16,7 @@ class Cycle:
         self.me = self
 
 
-async def rounds(count=5):
+async def rounds(count=10):
     for _ in range(count):
         await asyncio.sleep(0)
 
@@ -37,10 +37,10 @@ def test_garbage_goes_at_once_if_young_and_if_old_when_nothing_explains_the_heap
         old = weakref.ref(job)
         await rounds()
         del job
-        await rounds(400)
+        await rounds(2000)
         assert old() is not None, "the heap was walked although its size is explained"
         has.clear()
-        await rounds(400)
+        await rounds(2000)
         assert old() is None
         collector.cancel()
 
@@ -48,6 +48,21 @@ def test_garbage_goes_at_once_if_young_and_if_old_when_nothing_explains_the_heap
     asyncio.run(story())
     assert gc.isenabled()
     assert gc.get_freeze_count() == 0
+
+
+@pytest.mark.parametrize(("made_per_round", "scans"), [(10, 4), (20_000, 20)])
+def test_new_objects_are_scanned_more_often_in_a_burst(made_per_round, scans):
+    async def story():
+        collector = asyncio.create_task(collect_garbage(lambda: 0, lambda: 0, period=0))
+        await rounds(1)
+        kept, before = [], gc.get_stats()[-1]["collections"]
+        for _ in range(20):
+            kept.append([Cycle() for _ in range(made_per_round)])
+            await rounds(1)
+        collector.cancel()
+        return gc.get_stats()[-1]["collections"] - before
+
+    assert asyncio.run(story()) == scans
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limits")
