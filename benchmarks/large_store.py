@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tests.support.archives import large_archive, operators_calls
+from tests.support.archives import operators_calls
 from tests.support.calls import Operator
 
 from . import holds
@@ -14,13 +14,13 @@ from .scale import coordinator
 
 def measure(folder: Path, size: int, store: str) -> list[Row]:
     idle_jobs = size // 4
-    data = large_archive(idle_jobs, size)
     with coordinator(folder, store, holds.__name__) as server:
+        operator = Operator(server.address, timeout=600)
         return [
             Row(
                 f"The longest hold by `{name}`, with {idle_jobs:,} small jobs and two of {size:,}",
                 Figure([holds.longest_hold(server, call)], "s"),
                 limit=holds.GOAL_SECONDS,
             )
-            for name, call in operators_calls(Operator(server.address, timeout=600), data)
+            for name, call in operators_calls(operator, idle_jobs, size)
         ]

@@ -27,7 +27,7 @@ from . import (
     timeline,
     waits,
 )
-from .durable import TEMPLATES, DropJob, DropMesh, JobRecord
+from .durable import TEMPLATES, DropJob, DropMesh, JobRecord, Write
 from .garbage import drop_frames
 from .link_status import LinkedHang, LinkStatus
 from .links.board import LinkBoard, forget_links_of
@@ -221,6 +221,12 @@ class Coordinator:
         """As `restore`, for any number of jobs that don't run and are not known yet."""
         self.records.update(records)
         self._ledger.start_afresh()
+
+    def add_to(self, additions: JobRecord, writes: list[Write], now: float) -> None:
+        """Give a stored job what it lacks. Its workers notice nothing."""
+        job = self._job(additions.name, now)
+        job.record.add(additions)
+        job.effects.writes += writes
 
     def discard(self, records: Iterable[JobRecord]) -> None:
         """Free them over the next ticks."""

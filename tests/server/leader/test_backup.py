@@ -13,6 +13,7 @@ from meshkeeper_server.core.durable import Activity, Pin, PutMesh, Roster, Tag
 from meshkeeper_server.leader import archive, records
 from tests.support.calls import Operator, line, lone_worker
 from tests.support.servers import Server
+from tests.support.streams import Raw, identity
 from tests.support.waiting import wait_until
 
 
@@ -86,6 +87,25 @@ def test_an_import_opens_a_running_job_and_counts_against_quotas(tmp_path):
         wait_until(lambda: len(operator.get("workers", "running")) == 2)
         with pytest.raises(QuotaExceededError, match="max-meshes"):
             team.apply(line("team-more"))
+
+
+def test_an_import_adds_to_a_running_job_whose_workers_stay_connected(server):
+    operator = Operator(server.address)
+    old = Identity(Ranks.of([0]), "gloo", "", "old")
+    data = archive_of(job=[PutMesh(MeshVersion(line("job/old"), 3, True)), Tag(old, "kept")])
+    other = archive_of(job=[Tag(old, "other")])
+    with Raw(server).join("job") as worker:
+        operator.apply(line("job/new"))
+        assert operator.load(data) == operator.load(data) == ["job"]
+        with pytest.raises(MeshConflictError, match="nothing was imported"):
+            operator.load(other)
+        worker.acquire(identity((0, [], []), lane="old"))
+        assert [grant.tag for grant in worker.read().grants.grants] == ["kept"]
+    server.stop()
+    server.start()
+    meshes, _, tags, _ = contents(operator.export())["job"]
+    assert {name: stored.version for name, stored in meshes.items()} == {"job/new": 1, "job/old": 3}
+    assert [tag.name for tag in tags.values()] == ["kept"]
 
 
 def test_a_damaged_archive_is_refused(server):

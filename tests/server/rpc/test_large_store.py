@@ -14,7 +14,7 @@ from meshkeeper_server.rpc import service as rpc_service
 from meshkeeper_server.rpc.service import Service, handlers
 from meshkeeper_server.security.tokens import Tokens
 from meshkeeper_server.store import EtcdAccess, open_store
-from tests.support.archives import large_archive, operators_calls
+from tests.support.archives import operators_calls
 from tests.support.calls import Operator
 from tests.support.lines import lines_run
 
@@ -30,7 +30,7 @@ async def longest_steps(folder, size, monkeypatch):
     operator = Operator(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     await server.start()
     most, run = Counter(), asyncio.Handle._run
-    for name, call in operators_calls(operator, large_archive(size, size)):
+    for name, call in operators_calls(operator, size, size):
 
         def counted(handle, name=name):
             most[name] = max(most[name], lines_run(run, handle))
@@ -40,6 +40,7 @@ async def longest_steps(folder, size, monkeypatch):
             await asyncio.to_thread(call)
         await service.term.at_rest(["large"])
     assert len(await asyncio.to_thread(operator.jobs)) == size + 1
+    assert len(await asyncio.to_thread(operator.get, "groups", "large")) == 2 * size
     await server.stop(0)
     running.cancel()
     await store.close()
@@ -53,6 +54,6 @@ def test_no_step_of_a_call_grows_with_the_store(tmp_path, monkeypatch):
     monkeypatch.setattr(fairness, "_SLICE_SECONDS", 0.0001)
     monkeypatch.setattr(rpc_service, "_PAGE_BYTES", 512)
     small, large = (asyncio.run(longest_steps(tmp_path, n, monkeypatch)) for n in (300, 1300))
-    assert len(large) == 10
+    assert len(large) == 11
     # A few steps copy or test every job's name.
     assert {call: (small[call], n) for call, n in large.items() if n > small[call] + 4 * 1000} == {}
