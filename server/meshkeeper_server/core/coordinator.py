@@ -104,6 +104,10 @@ class Coordinator:
             job = self._job(record.name, now)
             self._contain(job, Job.do, presence.take_up(job, worker_id, hello))
 
+    def count_usage(self, quota: Quota) -> Steps[None]:
+        """A quota's first check looks at every job. This does that first, in steps."""
+        return self._ledger.count(quota.scope)
+
     def on_disconnect(self, stream: Stream, workers: Iterable[Worker], now: float) -> None:
         """Call it for all of a stream's workers, at once or a few at a time."""
         for worker in workers:

@@ -10,9 +10,9 @@ date as jobs change, and a check reads only those and its own job.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 from meshkeeper_proto.model.mesh import Mesh
@@ -20,6 +20,7 @@ from meshkeeper_proto.protocol.messages import Acquire
 
 from .durable import JobRecord, size_of_mesh
 from .state import Job, Quota, Worker
+from .steps import Steps, finish, pieces
 from .wording import quotas as wording
 
 # Only one of a job's launches can run, and there may be a lobby for each of its workers.
@@ -52,6 +53,8 @@ class Ledger:
         """Of the jobs in these scopes, and of others that have changed since one was counted."""
         self._totals: dict[Container[str], list[int]] = {}
         """By a token's scope, in the order of `Usage`."""
+        self._uncounted: dict[Container[str], Iterator[list[str]]] = {}
+        """The names that a scope's totals may still lack."""
 
     def note(self, job: Job) -> None:
         """Call it after a job has changed."""
@@ -60,7 +63,19 @@ class Ledger:
 
     def start_afresh(self) -> None:
         """In place of a `note` for each of many jobs."""
-        self._shares, self._totals = {}, {}
+        self._shares, self._totals, self._uncounted = {}, {}, {}
+
+    def count(self, scope: Container[str]) -> Steps[None]:
+        """Look at every job, once for a scope. A check does what is left of this in one step."""
+        while True:
+            if scope not in self._totals:
+                self._totals[scope] = list(_NOTHING)
+                self._uncounted[scope] = pieces([*self._shares, *self._active, *self._records])
+            if not (names := next(self._uncounted[scope], None)):
+                return
+            for name in filter(scope.__contains__, names):
+                self._enter(name, self._totals[scope])
+            yield 4 * len(names)
 
     def admit_launch(self, job: Job, worker: Worker) -> None:
         """For a worker that is about to enter a lobby."""
@@ -109,18 +124,18 @@ class Ledger:
                 raise wording.exceeded(what, name, limit, used, needed)
 
     def _totals_of(self, scope: Container[str]) -> list[int]:
-        """This looks at every job's name, but only at a scope's first check."""
-        if totals := self._totals.get(scope):
-            return totals
-        for name in filter(scope.__contains__, chain(self._active, self._records)):
-            if name not in self._shares:
-                job = self._active.get(name)
-                self._book(name, _usage(job.record if job else self._records[name], job))
-        shares = [share for name, share in self._shares.items() if name in scope]
-        totals = self._totals[scope] = _sum(share.usage for share in shares)
-        for share in shares:
-            share.totals.append(totals)
-        return totals
+        finish(self.count(scope))
+        return self._totals[scope]
+
+    def _enter(self, name: str, totals: list[int]) -> None:
+        if share := self._shares.get(name):
+            if not any(each is totals for each in share.totals):
+                share.totals.append(totals)
+                totals[:] = _sum([Usage(*totals), share.usage])
+        elif job := self._active.get(name):
+            self._book(name, _usage(job.record, job))
+        elif record := self._records.get(name):
+            self._book(name, _usage(record, None))
 
     def _book(self, name: str, usage: Usage) -> None:
         share = self._shares.get(name)

@@ -176,6 +176,8 @@ class Intake:
         self, stream: WorkStream, worker_id: int, message: m.FromWorker
     ) -> Generator[None, None, str]:
         """Returns the name of the worker's job."""
+        if stream.quota:
+            yield from (None for _ in self._core.count_usage(stream.quota))
         if worker := stream.workers.get(worker_id):
             job = worker.job.name
         else:

@@ -92,6 +92,8 @@ class Service:
             for mesh in request.meshes:
                 caller.require(check_mesh_name(mesh.name))
             meshes = await asyncio.to_thread(_read_meshes, request)
+            if caller.quota:
+                await with_pauses(term.core.count_usage(caller.quota))
             await term.at_rest(mesh.job for mesh in meshes)
             response = pb.ApplyResponse()
             for stored, changed in term.core.apply(meshes, term.now(), caller.quota):
