@@ -14,7 +14,8 @@ from .scale import coordinator
 
 def measure(folder: Path, size: int, store: str) -> list[Row]:
     idle_jobs = size // 4
-    with coordinator(folder, store, holds.__name__) as server:
+    # The running job has no workers, and would be ended for that.
+    with coordinator(folder, store, holds.__name__, "--reconnect-grace", "1h") as server:
         operator = Operator(server.address, timeout=600)
         return [
             Row(

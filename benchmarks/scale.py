@@ -98,12 +98,14 @@ def rows(costs: Costs) -> list[Row]:
 
 
 @contextlib.contextmanager
-def coordinator(folder: Path, store: str, module: str = "meshkeeper_server") -> Iterator[Server]:
+def coordinator(
+    folder: Path, store: str, module: str = "meshkeeper_server", *flags: str
+) -> Iterator[Server]:
     """A leader with an empty store. etcd has one member."""
     with contextlib.ExitStack() as stack:
         own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
         url = stack.enter_context(EtcdCluster(own)).url() if store == "etcd" else None
-        yield stack.enter_context(_Leader(own, store=url, module=module))
+        yield stack.enter_context(_Leader(own, *flags, store=url, module=module))
 
 
 def check_job(server: Server, script: Script) -> None:
