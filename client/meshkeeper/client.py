@@ -35,8 +35,8 @@ from ._arguments.call_sites import call_site
 from ._arguments.definitions import group_ranks, mesh_definition
 from ._arguments.links import link_sides
 from ._arguments.loop_arguments import LoopArguments
+from ._health.recovery import freeing
 from ._links.table import is_link, table_of
-from ._recovery import freeing
 from ._runtime import process
 from ._runtime.builder import Want
 from ._runtime.membership import Caller, Membership

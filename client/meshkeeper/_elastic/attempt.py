@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError, MeshkeeperError
 from meshkeeper_proto.model.text import printable
 
+from .._health.recovery import alarm, freeing
 from .._protocol.requests import ANSWER_SECONDS
-from .._recovery import alarm, freeing
 from .._runtime import process
 from .._runtime.membership import Membership
 from . import causes, handover, snapshot

@@ -15,9 +15,9 @@ from meshkeeper_proto.model.link import Member, name_member
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.protocol.links import LinkPhase
 
+from .._health.recovery import beacon
 from .._protocol.link_peers import GRACE_SECONDS, HUB, Peers, Word
 from .._protocol.link_slots import LinkSlot
-from .._recovery import beacon
 from .._runtime import tcp_store
 from .._runtime.background import Task
 from .._runtime.driver import Driver

@@ -22,11 +22,11 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.model.link import LinkDefinition, name_member
 
 from .._arguments.call_sites import call_site
+from .._health.recovery.beacon import Beacon
 from .._protocol import link_requests
 from .._protocol.link_requests import Connect, Listen, Setback
 from .._protocol.requests import Patience
 from .._protocol.states import Footing
-from .._recovery.beacon import Beacon
 from .._runtime.membership import Caller, Membership
 from .._torch import groups, link_groups
 from .keeper import POLL_SECONDS, Hub, Keeper

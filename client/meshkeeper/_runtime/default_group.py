@@ -13,11 +13,11 @@ from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Joined
 
 from .._arguments.settings import abort_grace
+from .._health.recovery import carry_over, freeing
+from .._health.recovery.beacon import Beacon
+from .._health.recovery.carry_over import Candidate
+from .._health.recovery.lookout import Lookout
 from .._protocol.session import Session
-from .._recovery import carry_over, freeing
-from .._recovery.beacon import Beacon
-from .._recovery.carry_over import Candidate
-from .._recovery.lookout import Lookout
 from .._torch import backends, devices, groups, watchdog
 from .._torch.patches import traffic
 from .._torch.patches.abandoning import Permit

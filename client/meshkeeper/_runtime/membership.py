@@ -17,11 +17,11 @@ from meshkeeper_proto.protocol.messages import Claim, Joined, Phase, Terms
 from meshkeeper_proto.transport.dialing import Dialer
 
 from .._arguments import settings
+from .._health.recovery import alarm, carry_over, freeing
+from .._health.recovery.unblocker import Unblocker
 from .._protocol import requests
 from .._protocol.session import Session
 from .._protocol.states import Footing
-from .._recovery import alarm, carry_over, freeing
-from .._recovery.unblocker import Unblocker
 from .._torch import backends, groups
 from .._torch.held_group import HeldGroup
 from .._torch.patches import ending, traffic

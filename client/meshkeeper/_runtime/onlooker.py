@@ -25,10 +25,10 @@ from meshkeeper_proto.limits import MAX_NAME_LENGTH
 from meshkeeper_proto.transport.dialing import Credentials, Dialer
 
 from .._arguments import settings
+from .._health.watching.stacks import crash_of
 from .._protocol.session import Call, Session
 from .._protocol.states import CallState
 from .._torch import backends
-from .._watching.stacks import crash_of
 from . import launch, process
 from .driver import Driver
 from .watching import Watching, fatal_exception

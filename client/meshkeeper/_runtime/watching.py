@@ -10,11 +10,11 @@ from meshkeeper_proto.errors import InvalidConfigError
 from meshkeeper_proto.protocol.messages import Claim, Progress
 
 from .._arguments import settings
+from .._health.watching import stacks
+from .._health.watching.reporter import Conversation, Reporter
+from .._health.watching.sampler import Standstill
 from .._protocol.states import Footing
 from .._torch import recorder
-from .._watching import stacks
-from .._watching.reporter import Conversation, Reporter
-from .._watching.sampler import Standstill
 from .driver import Driver
 
 # The peers fail as soon as this worker's groups close, and the first failure should arrive first.

@@ -10,9 +10,10 @@ from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
 from meshkeeper_proto.model.text import quoted
 from meshkeeper_proto.release import RELEASE
 
-from . import archive, changes, completion, describe, diagnose, events, get, listing, local
+from .commands import archive, changes, completion, describe, diagnose, events, get, local
 from .coordinator import DEFAULT_TIMEOUT
 from .demo import main as demo
+from .output import listing
 from .ui import command as ui
 
 Command = Callable[[argparse.Namespace], int | None]

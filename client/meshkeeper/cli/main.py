@@ -34,7 +34,7 @@ def _operate(words: list[str]) -> int:
     from meshkeeper_proto.errors import MeshkeeperError
 
     from .arguments import parse
-    from .output import safe_lines
+    from .output.tables import safe_lines
 
     try:
         args = parse(words)

@@ -1,5 +1,5 @@
-from meshkeeper.cli.grid import draw
-from meshkeeper.cli.output import safe_lines, table
+from meshkeeper.cli.output.grid import draw
+from meshkeeper.cli.output.tables import safe_lines, table
 from meshkeeper_proto.model.mesh import Dim, Mesh
 
 

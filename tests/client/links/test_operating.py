@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from meshkeeper import AccessDeniedError, MeshkeeperError
-from meshkeeper.cli import diagnose
+from meshkeeper.cli.commands import diagnose
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.client.kit import refusal, total

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
-from meshkeeper._recovery import freeing
+from meshkeeper._health.recovery import freeing
 from tests.client.kit import backend_name, device, tensor
 from tests.support.waiting import wait_until
 

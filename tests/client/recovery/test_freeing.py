@@ -9,7 +9,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from meshkeeper._recovery import freeing, lookout
+from meshkeeper._health.recovery import freeing, lookout
 from meshkeeper._torch import severing
 from meshkeeper._torch.patches import traffic
 from tests.client.kit import backend_name, join, on_both_backends, tensor, total

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from meshkeeper._health.watching import sampler as module
+from meshkeeper._health.watching.pace import PaceMeter
+from meshkeeper._health.watching.positions import Ages, positions
+from meshkeeper._health.watching.reporter import next_pace
 from meshkeeper._torch import recorder
 from meshkeeper._torch.patches.transfer_log import Route
 from meshkeeper._torch.recorder import Count, GroupFacts, Recorded
-from meshkeeper._watching import sampler as module
-from meshkeeper._watching.pace import PaceMeter
-from meshkeeper._watching.positions import Ages, positions
-from meshkeeper._watching.reporter import next_pace
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation
 

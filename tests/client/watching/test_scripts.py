@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import meshkeeper
 from meshkeeper import InvalidConfigError
+from meshkeeper._health.watching import neighbours
 from meshkeeper._runtime import process
-from meshkeeper._watching import neighbours
 from tests.client import kit
 from tests.client.watching.jobs import await_verdict, command, functions, verdict
 from tests.support.ranks import free_port

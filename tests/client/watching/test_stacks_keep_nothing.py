@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from meshkeeper._watching import stacks
+from meshkeeper._health.watching import stacks
 
 
 class Activation:

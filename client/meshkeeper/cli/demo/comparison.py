@@ -7,7 +7,7 @@ from contextlib import closing
 
 from meshkeeper_proto.model.mesh import Dim, Mesh
 
-from ..changes import store_meshes
+from ..commands.changes import store_meshes
 from ..private import private_coordinator
 from .plan import JOB, PARTS, STEPS, TRAINER, WORLD_SIZE, DemoLaunch, Measured
 from .ranks import DemoRanks

@@ -16,7 +16,7 @@ from typing import TypeVar
 from meshkeeper_proto.model.mesh import Dim, Mesh
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from ..changes import store_meshes
+from ..commands.changes import store_meshes
 from ..private import PrivateCoordinator, private_coordinator
 from .plan import HANG_SCRIPT, HANG_WORLD_SIZE, JOB, DemoLaunch
 from .ranks import DemoRanks

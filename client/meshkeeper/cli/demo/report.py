@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..output import table
+from ..output.tables import table
 from .plan import PARTS, STEPS, Measured
 
 

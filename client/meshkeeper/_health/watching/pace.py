@@ -9,7 +9,7 @@ from operator import index
 
 from meshkeeper_proto.protocol.messages import Pace
 
-from .._torch.recorder import GroupFacts
+from ..._torch.recorder import GroupFacts
 
 # Longer than any step in which a slow rank could be found, so that all windows see the same.
 _IN_USE_SECONDS = 30.0

@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.protocol.messages import Blame, Claim, Probe, Progress, ToSampler
 
-from .._torch.patches import transfer_log
+from ..._torch.patches import transfer_log
 from . import neighbours, stacks
 from .sampler import LONGEST_PATIENCE, Sampler, Standstill, Waits
 

@@ -15,10 +15,10 @@ from meshkeeper_proto.model.text import check_mesh_name, job_of
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
-from .grid import draw
-from .listing import KINDS, job_state
-from .output import ago, print_document, safe_lines, table, timestamp
+from ..coordinator import RemoteCoordinator
+from ..output.grid import draw
+from ..output.listing import KINDS, job_state
+from ..output.tables import ago, print_document, safe_lines, table, timestamp
 
 
 def describe(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ import argcomplete
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
+from ..coordinator import RemoteCoordinator
 
 SHELLS = ("bash", "zsh", "fish")
 _TIMEOUT = 1.0

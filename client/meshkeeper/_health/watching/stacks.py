@@ -12,7 +12,7 @@ from types import FrameType
 from meshkeeper_proto.limits import MAX_STACK_FRAMES
 from meshkeeper_proto.protocol.messages import Crash
 
-from .._arguments.call_sites import call_site, short_path
+from ..._arguments.call_sites import call_site, short_path
 
 # The modules from which torch makes its blocking calls. DDP waits inside the backward pass, and a
 # thread that waits for another may have left the training to it.

@@ -16,7 +16,7 @@ from meshkeeper_proto.model.text import (
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
+from ..coordinator import RemoteCoordinator
 
 
 def apply(args: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from meshkeeper_proto.model.identity import decode_options
 from meshkeeper_proto.protocol import codec, links
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .output import ago, table, timestamp
+from .tables import ago, table, timestamp
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from meshkeeper_proto.model.text import check_job_name
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
-from .output import print_entry, print_list, safe_lines, timestamp
+from ..coordinator import RemoteCoordinator
+from ..output.tables import print_entry, print_list, safe_lines, timestamp
 from .polling import poll
 
 _FRAMES_IN_TEXT = 6

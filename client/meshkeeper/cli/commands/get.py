@@ -12,10 +12,10 @@ from meshkeeper_proto.errors import MeshNotFoundError
 from meshkeeper_proto.model.text import check_job_name, check_template_name, printable
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
+from ..coordinator import RemoteCoordinator
+from ..output.listing import KINDS, Kind
+from ..output.tables import print_entry, print_list, safe_lines
 from .group_dims import name_dims
-from .listing import KINDS, Kind
-from .output import print_entry, print_list, safe_lines
 from .polling import poll
 
 

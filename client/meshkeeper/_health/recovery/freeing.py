@@ -18,8 +18,8 @@ from contextlib import suppress
 import torch
 from torch.distributed import ProcessGroup
 
-from .._arguments import settings
-from .._torch import groups, pending, severing
+from ..._arguments import settings
+from ..._torch import groups, pending, severing
 from . import alarm
 
 log = logging.getLogger("meshkeeper")

@@ -14,8 +14,8 @@ from datetime import timedelta
 
 from torch.distributed import TCPStore
 
-from .._arguments import settings
-from .._arguments.variables import variable
+from ..._arguments import settings
+from ..._arguments.variables import variable
 
 _ANSWER_SECONDS = 2.0
 

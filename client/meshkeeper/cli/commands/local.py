@@ -11,8 +11,8 @@ from meshkeeper_proto import unset_grpc_defaults
 from meshkeeper_proto.meshfile import read_mesh_file
 from meshkeeper_proto.model.text import quoted
 
+from ..private import private_coordinator
 from .changes import store_meshes
-from .private import private_coordinator
 
 _PASSED_ON = {
     signal.SIGHUP,

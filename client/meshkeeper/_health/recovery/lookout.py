@@ -12,9 +12,9 @@ import torch
 
 from meshkeeper_proto.protocol.messages import Suspect
 
-from .._protocol.session import Session
-from .._torch import pending, severing, transfers
-from .._torch.patches import traffic
+from ..._protocol.session import Session
+from ..._torch import pending, severing, transfers
+from ..._torch.patches import traffic
 from . import beacon, freeing
 
 log = logging.getLogger("meshkeeper")

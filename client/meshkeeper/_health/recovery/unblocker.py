@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 
 from torch.distributed import ProcessGroup
 
-from .._protocol.session import Session
-from .._torch.held_group import HeldGroup
+from ..._protocol.session import Session
+from ..._torch.held_group import HeldGroup
 from . import carry_over, freeing
 
 log = logging.getLogger("meshkeeper")

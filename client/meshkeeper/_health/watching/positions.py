@@ -11,8 +11,8 @@ from typing import NamedTuple
 from meshkeeper_proto.limits import MAX_RECENT_OPERATIONS
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from .._torch.patches.transfer_log import Route
-from .._torch.recorder import GLOO, GroupFacts, Key, Recorded
+from ..._torch.patches.transfer_log import Route
+from ..._torch.recorder import GLOO, GroupFacts, Key, Recorded
 
 
 @dataclass(frozen=True, slots=True)

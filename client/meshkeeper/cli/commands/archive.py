@@ -14,7 +14,7 @@ from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
+from ..coordinator import RemoteCoordinator
 
 _TIMEOUT = 300.0
 _PIECE_BYTES = 1 << 20

@@ -6,7 +6,7 @@ import math
 
 from meshkeeper_proto.model.mesh import Mesh
 
-from .output import table
+from .tables import table
 
 _MOST_ROWS = 16
 _MOST_COLUMNS = 12

@@ -11,13 +11,13 @@ from torch.distributed import Store
 
 from meshkeeper_proto.protocol.messages import Traffic
 
-from .._protocol.keep_rule import Offer, why_not_keep
-from .._protocol.session import Session
-from .._torch import groups, link_groups, severing
-from .._torch.held_group import HeldGroup
-from .._torch.patches import traffic
-from .._torch.patches.abandoning import Permit
-from .._torch.probe import GroupProbe
+from ..._protocol.keep_rule import Offer, why_not_keep
+from ..._protocol.session import Session
+from ..._torch import groups, link_groups, severing
+from ..._torch.held_group import HeldGroup
+from ..._torch.patches import traffic
+from ..._torch.patches.abandoning import Permit
+from ..._torch.probe import GroupProbe
 
 log = logging.getLogger("meshkeeper")
 

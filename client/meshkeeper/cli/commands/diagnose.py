@@ -10,8 +10,8 @@ from meshkeeper_proto.model.text import check_job_name
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
-from .output import print_document, safe_lines
+from ..coordinator import RemoteCoordinator
+from ..output.tables import print_document, safe_lines
 
 _CULPRITS_IN_TEXT = 3
 _FRAMES_IN_TEXT = 6

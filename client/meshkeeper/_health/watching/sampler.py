@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 
 from meshkeeper_proto.protocol.messages import Pace, Position
 
-from .._torch import recorder
-from .._torch.patches import transfer_log
+from ..._torch import recorder
+from ..._torch.patches import transfer_log
 from . import stacks
 from .pace import PaceMeter
 from .positions import Ages, positions

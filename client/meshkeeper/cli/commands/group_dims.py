@@ -11,7 +11,7 @@ from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .coordinator import RemoteCoordinator
+from ..coordinator import RemoteCoordinator
 
 
 def name_dims(groups: Sequence[pb.GroupSummary], coordinator: RemoteCoordinator, job: str) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError
 
-from .output import safe_lines
+from ..output.tables import safe_lines
 
 Answer = TypeVar("Answer")
 
