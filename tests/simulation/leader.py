@@ -1,8 +1,8 @@
 """The real core, commit gate and record layout, on a slow simulated disk that outlives crashes."""
 
 from meshkeeper_server.core.coordinator import Coordinator
-from meshkeeper_server.core.snapshot import status_of
 from meshkeeper_server.core.state import Timing
+from meshkeeper_server.core.status.snapshot import status_of
 from meshkeeper_server.core.steps import finish
 from meshkeeper_server.leader import records
 from meshkeeper_server.leader.gate import CommitGate

@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from meshkeeper_server.core import deadlock, grants, joining, recovery, roster, state, waits
+from meshkeeper_server.core import state
+from meshkeeper_server.core.groups import deadlock, grants, waits
+from meshkeeper_server.core.membership import joining, recovery, roster
 from meshkeeper_server.core.steps import collect
 from meshkeeper_server.leader.gate import CommitGate
 from tests.simulation.events import Violation

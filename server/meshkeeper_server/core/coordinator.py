@@ -13,31 +13,22 @@ from meshkeeper_proto.model.text import job_of
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkState
 
-from . import (
-    deadlock,
-    definitions,
-    eviction,
-    grants,
-    joining,
-    names,
-    presence,
-    review,
-    snapshot,
-    suspects,
-    timeline,
-    waits,
-)
+from . import review
+from .catalog import definitions, names
+from .catalog.quotas import Ledger
+from .catalog.templates import Templates
 from .durable import TEMPLATES, DropJob, DropMesh, JobRecord, Write
+from .facts.link_status import LinkedHang, LinkStatus
 from .garbage import drop_frames
-from .link_status import LinkedHang, LinkStatus
+from .groups import deadlock, grants, waits
 from .links.board import LinkBoard, forget_links_of
 from .links.following import follow
 from .links.state import Directory
-from .quotas import Ledger
+from .membership import eviction, joining, lobby_waits, presence, suspects
 from .remains import Remains
 from .state import Effects, Job, Quota, Stream, Timing, Worker
+from .status import snapshot, timeline
 from .steps import Steps, advance, those
-from .templates import Templates
 from .watching.watches import Watches
 from .wording import errors, lines
 
@@ -502,7 +493,7 @@ def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> Steps[None]:
         if inquire.withdraw:
             yield from joining.withdraw(job, worker)
         else:
-            text = lines.progress(job.name, (yield from waits.of_joiner(job, worker)))
+            text = lines.progress(job.name, (yield from lobby_waits.of_joiner(job, worker)))
             job.send(worker, m.Waiting(inquire.request, text))
     elif worker.generation and worker.request and worker.request.id == inquire.request:
         if inquire.withdraw:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.protocol.messages import Claim, Crash
 
-from .diagnosis import Diagnosis
-from .link_status import LinkChange
+from .facts.diagnosis import Diagnosis
+from .facts.link_status import LinkChange
 
 FOLD_SECONDS = 1.0
 

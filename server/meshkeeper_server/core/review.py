@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from . import deadlock, joining, presence, recovery, suspects
-from .elastic import resizing, spares
+from .groups import deadlock
+from .membership import joining, presence, recovery, resizing, spares, suspects
 from .state import Job
 from .steps import Steps
 

@@ -22,11 +22,11 @@ from meshkeeper_proto.protocol.messages import (
     Traffic,
 )
 
-from .diagnosis import Diagnosis
 from .durable import JobRecord, Roster, Write
 from .events import Event, EventKind, Journal
-from .lifecycle import Presence, Stage
-from .status import Launch, LaunchStatus, Loss
+from .facts.diagnosis import Diagnosis
+from .facts.job_status import Launch, LaunchStatus, Loss
+from .facts.lifecycle import Presence, Stage
 from .steps import Steps, advance, those
 
 _EVENTS_KEPT = 10

@@ -20,7 +20,7 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.coordinator import Coordinator
 from ..core.garbage import drop_frames
-from ..core.members import count_unspelt, spell_out
+from ..core.groups.members import count_unspelt, spell_out
 from ..core.state import Worker
 from ..core.wording import errors
 from .fairness import FairQueue

@@ -16,10 +16,10 @@ from meshkeeper_proto.model.text import printable
 from ..core.coordinator import Coordinator
 from ..core.durable import JobRecord, Write
 from ..core.events import Event, EventKind
-from ..core.link_status import LinkStatus
-from ..core.snapshot import status_of
+from ..core.facts.job_status import JobStatus
+from ..core.facts.link_status import LinkStatus
 from ..core.state import Job, Send, Stream, Timing
-from ..core.status import JobStatus
+from ..core.status.snapshot import status_of
 from ..core.steps import Steps, collect, ordered, those
 from ..core.wording import lines
 from ..monitoring.metrics import Metrics

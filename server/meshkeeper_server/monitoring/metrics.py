@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from meshkeeper_proto.errors import KINDS
 
-from ..core.diagnosis import Verdict
-from ..core.link_status import LinkCondition, LinkStatus
-from ..core.status import JobStatus
+from ..core.facts.diagnosis import Verdict
+from ..core.facts.job_status import JobStatus
+from ..core.facts.link_status import LinkCondition, LinkStatus
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 _SCRAPE_SECONDS = 10

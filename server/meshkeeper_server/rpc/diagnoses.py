@@ -9,9 +9,9 @@ from meshkeeper_proto.model.link import Member
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from ..core.diagnosis import Diagnosis, Verdict
-from ..core.link_status import LinkedCulprit, LinkedHang
-from ..core.snapshot import diagnosis_of
+from ..core.facts.diagnosis import Diagnosis, Verdict
+from ..core.facts.link_status import LinkedCulprit, LinkedHang
+from ..core.status.snapshot import diagnosis_of
 from ..core.steps import TICK_BUDGET
 from ..core.wording import linked_hangs, verdicts
 from ..leader.fairness import with_pauses

@@ -21,11 +21,11 @@ from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.transport.dialing import BUNDLES_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from ..core import timeline
 from ..core.durable import TEMPLATES
 from ..core.garbage import drop_frames
-from ..core.snapshot import status_of
 from ..core.state import Job
+from ..core.status import timeline
+from ..core.status.snapshot import status_of
 from ..core.steps import Steps
 from ..leader import backup, records
 from ..leader.fairness import with_pauses

@@ -10,11 +10,11 @@ from meshkeeper_proto.protocol import codec, links
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.durable import Tag
-from ..core.lifecycle import Presence
-from ..core.link_status import LinkStatus
-from ..core.snapshot import status_of, workers_of
+from ..core.facts.job_status import JobStatus
+from ..core.facts.lifecycle import Presence
+from ..core.facts.link_status import LinkStatus
 from ..core.state import Job, Worker
-from ..core.status import JobStatus
+from ..core.status.snapshot import status_of, workers_of
 from ..core.steps import Steps, ordered
 from ..core.wording import lines
 from ..core.wording import links as link_wording

@@ -8,8 +8,8 @@ from meshkeeper_proto.model.mesh import Dim, Mesh
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_server.core.coordinator import Coordinator
-from meshkeeper_server.core.snapshot import status_of
 from meshkeeper_server.core.state import Stream, Timing
+from meshkeeper_server.core.status.snapshot import status_of
 from meshkeeper_server.core.steps import finish
 from meshkeeper_server.leader import records
 

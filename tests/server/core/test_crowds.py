@@ -1,5 +1,5 @@
 from meshkeeper_proto.protocol.messages import Acquire
-from meshkeeper_server.core.presence import CROWD
+from meshkeeper_server.core.membership.presence import CROWD
 from meshkeeper_server.rpc import views
 from tests.server.core.story import Story, group
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from meshkeeper_proto.model.ranks import Ranks
-from meshkeeper_server.core.members import members_of
+from meshkeeper_server.core.groups.members import members_of
 
 
 @pytest.mark.parametrize("size", [3, 256, 257, 3000])

@@ -5,7 +5,7 @@ import pytest
 from meshkeeper_proto.errors import InvalidMeshError, RankLostError
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.messages import Phase
-from meshkeeper_server.core import deadlock
+from meshkeeper_server.core.groups import deadlock
 from tests.server.core.story import group, mesh
 
 A = group(0, 1, 2, lane="a")

@@ -9,9 +9,10 @@ import pytest
 from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError, RankLostError
 from meshkeeper_proto.limits import MAX_WORLD_SIZE
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import steps, waits
-from meshkeeper_server.core.snapshot import status_of
+from meshkeeper_server.core import steps
+from meshkeeper_server.core.groups import waits
 from meshkeeper_server.core.state import Timing
+from meshkeeper_server.core.status.snapshot import status_of
 from meshkeeper_server.core.steps import ascending, finish, ordered
 from tests.server.core.links.test_board import build
 from tests.server.core.long_life import longest_steps

@@ -4,8 +4,8 @@ import pytest
 
 from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR, MAX_TIMELINE_ENTRIES
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import timeline
 from meshkeeper_server.core.events import EventKind
+from meshkeeper_server.core.status import timeline
 from tests.server.core.story import group
 
 

@@ -22,7 +22,8 @@ from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.protocol.links import LinkPhase, LinkState
 from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
-from meshkeeper_server.core import names, remains
+from meshkeeper_server.core import remains
+from meshkeeper_server.core.catalog import names
 from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.durable import Tag
 from meshkeeper_server.core.state import Timing

@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from meshkeeper_server.core import suspects
-from meshkeeper_server.core.elastic import seating, spares
+from meshkeeper_server.core.membership import seating, spares, suspects
 from tests.simulation.elastic.world import simulate
 from tests.simulation.events import Violation
 

@@ -12,7 +12,7 @@ from meshkeeper._protocol.states import Footing
 from meshkeeper_proto.model.link import LinkDefinition, LinkSide
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Claim
-from meshkeeper_server.core.link_status import LinkCondition
+from meshkeeper_server.core.facts.link_status import LinkCondition
 from tests.simulation.events import Clock, Violation, check
 from tests.simulation.leader import Leader
 from tests.simulation.links.member import Member

@@ -10,7 +10,7 @@ from meshkeeper_proto.model.link import LinkDefinition
 from meshkeeper_proto.protocol.links import LinkPhase, LinkState
 
 from ..durable import DropLink, JobRecord
-from ..link_status import LinkCondition, LinkStatus
+from ..facts.link_status import LinkCondition, LinkStatus
 from ..state import Job, Worker
 from ..wording import errors
 from ..wording import links as wording

@@ -18,12 +18,12 @@ from meshkeeper_proto.model.link import Member
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Claim, Operation, Position, Probe
 
-from ..diagnosis import Cause, Culprit
 from ..durable import UNKNOWN_WORKER
-from ..lifecycle import Presence
-from ..link_status import LinkedCulprit, LinkedHang, LinkedWait
+from ..facts.diagnosis import Cause, Culprit
+from ..facts.job_status import SAMPLE_SIZE
+from ..facts.lifecycle import Presence
+from ..facts.link_status import LinkedCulprit, LinkedHang, LinkedWait
 from ..state import Generation, Job, Worker
-from ..status import SAMPLE_SIZE
 from ..steps import SEND_COST, TICK_BUDGET, Steps, collect, those
 from ..watching import hangs, waits
 from ..watching.waits import Absence, Scene, Sighting

@@ -10,7 +10,7 @@ from meshkeeper_proto.model.link import LinkDefinition, check_member_count, outs
 from meshkeeper_proto.protocol.links import LinkGrant, LinkPhase
 
 from ..durable import LinkRecord
-from ..link_status import LinkWait, MissingSide
+from ..facts.link_status import LinkWait, MissingSide
 from ..state import Worker
 from ..wording import links as wording
 from . import standing

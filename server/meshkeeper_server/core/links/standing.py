@@ -13,7 +13,7 @@ from meshkeeper_proto.protocol.links import LinkPhase
 
 from ..durable import EVICTED_WORKER, UNKNOWN_WORKER
 from ..events import Event, EventKind
-from ..link_status import LinkChange
+from ..facts.link_status import LinkChange
 from ..wording import links as wording
 from .state import Directory, Instance, Link, Party, digest
 

@@ -13,7 +13,7 @@ from meshkeeper_proto.protocol.links import LinkGrant, LinkNews, LinkState
 
 from ..durable import LinkRecord
 from ..events import EventKind
-from ..link_status import LinkAsk
+from ..facts.link_status import LinkAsk
 from ..state import Job, Worker
 
 

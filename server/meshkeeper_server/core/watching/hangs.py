@@ -20,8 +20,8 @@ from itertools import chain, islice
 
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from ..diagnosis import Cause, Obstacle, OperationWait, Verdict
-from ..status import SAMPLE_SIZE
+from ..facts.diagnosis import Cause, Obstacle, OperationWait, Verdict
+from ..facts.job_status import SAMPLE_SIZE
 from ..steps import Steps, ascending, pieces, those
 from . import cycles, waits
 from .waits import Scene, WaitGraph, WaitNode

@@ -11,8 +11,8 @@ from itertools import islice
 
 from meshkeeper_proto.protocol.messages import Operation, Position, Probe, Progress
 
-from ..diagnosis import Cause
-from ..lifecycle import Presence
+from ..facts.diagnosis import Cause
+from ..facts.lifecycle import Presence
 from ..state import Generation, Job
 from ..steps import SEND_COST, TICK_BUDGET, Steps
 from . import paces

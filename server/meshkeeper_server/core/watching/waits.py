@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from meshkeeper_proto.model.values import value
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from ..diagnosis import Cause, Obstacle, OperationWait
+from ..facts.diagnosis import Cause, Obstacle, OperationWait
 from ..steps import Steps, ascending
 
 

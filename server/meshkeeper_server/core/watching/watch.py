@@ -11,10 +11,10 @@ from itertools import islice
 
 from meshkeeper_proto.protocol.messages import Blame
 
-from ..diagnosis import Cause, Culprit, Diagnosis, Verdict
 from ..events import Event, EventKind
+from ..facts.diagnosis import Cause, Culprit, Diagnosis, Verdict
+from ..facts.job_status import SAMPLE_SIZE
 from ..state import Generation, Job
-from ..status import SAMPLE_SIZE
 from ..steps import SEND_COST, TICK_BUDGET, Steps, share_of, those
 from ..wording import verdicts
 from . import hangs, paces

@@ -23,7 +23,7 @@ from meshkeeper_proto.model.mesh import MeshVersion
 from meshkeeper_proto.model.ranks import name_ranks
 from meshkeeper_proto.protocol.messages import Claim, GroupState, MeshRequest
 
-from ..status import Absentee, Ask, GroupWait, JoinWait, Launch, RankWait, Sample
+from ..facts.job_status import Absentee, Ask, GroupWait, JoinWait, Launch, RankWait, Sample
 from . import lines
 from .lines import listed, who
 

@@ -10,8 +10,7 @@ from meshkeeper_proto.model.ranks import name_ascending
 from meshkeeper_proto.protocol.messages import Claim, Terms
 
 from ..events import Event, EventKind
-from ..lifecycle import Presence
-from ..status import (
+from ..facts.job_status import (
     Absentee,
     Ask,
     GroupWait,
@@ -23,6 +22,7 @@ from ..status import (
     RankWait,
     Sample,
 )
+from ..facts.lifecycle import Presence
 from . import links, verdicts
 
 Item = TypeVar("Item")

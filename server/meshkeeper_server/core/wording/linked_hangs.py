@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from meshkeeper_proto.model.link import Member
 from meshkeeper_proto.model.ranks import name_ranks
 
-from ..diagnosis import Obstacle, Verdict
-from ..link_status import LinkedCulprit, LinkedHang, LinkedWait
+from ..facts.diagnosis import Obstacle, Verdict
+from ..facts.link_status import LinkedCulprit, LinkedHang, LinkedWait
 from . import verdicts
 
 

@@ -15,7 +15,7 @@ from meshkeeper_proto.limits import MAX_LINKS_PER_WORKER, MAX_RANKS_PER_ERROR
 from meshkeeper_proto.model.link import Member, name_member
 from meshkeeper_proto.model.ranks import name_ranks
 
-from ..link_status import LinkAsk, LinkChange, LinkWait, MissingSide
+from ..facts.link_status import LinkAsk, LinkChange, LinkWait, MissingSide
 
 SUPERSEDED = "a newer instance has taken its place"
 

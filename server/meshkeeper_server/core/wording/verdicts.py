@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from meshkeeper_proto.model.ranks import name_ascending
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from ..diagnosis import Cause, Culprit, Diagnosis, Obstacle, OperationWait, Verdict
+from ..facts.diagnosis import Cause, Culprit, Diagnosis, Obstacle, OperationWait, Verdict
 
 _REASONS = {
     Cause.IDLE: "is in no operation",

@@ -12,7 +12,7 @@ from meshkeeper_proto.errors import (
     RankLostError,
 )
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import timeline
+from meshkeeper_server.core.status import timeline
 from tests.server.core.story import Actor, mesh
 
 GRID = mesh(dp=-1, tp=2)

@@ -7,7 +7,7 @@ import pytest
 
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Position
-from meshkeeper_server.core.diagnosis import Cause, Obstacle, Verdict
+from meshkeeper_server.core.facts.diagnosis import Cause, Obstacle, Verdict
 from meshkeeper_server.core.steps import finish
 from meshkeeper_server.core.watching import hangs
 from meshkeeper_server.core.watching.waits import Absence, Scene

@@ -6,9 +6,9 @@ import weakref
 import pytest
 
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import timeline
-from meshkeeper_server.core.diagnosis import Cause
-from meshkeeper_server.core.snapshot import diagnosis_of
+from meshkeeper_server.core.facts.diagnosis import Cause
+from meshkeeper_server.core.status import timeline
+from meshkeeper_server.core.status.snapshot import diagnosis_of
 from meshkeeper_server.core.watching.reports import MAX_REPORTS_PER_SECOND
 from tests.server.core.story import group
 from tests.server.core.watching.programs import Call, Run, groups_of_mesh

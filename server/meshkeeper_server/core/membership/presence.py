@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from meshkeeper_proto.protocol.messages import Broken, Claim, Crash, Hello, Outlook, Phase, Report
 
-from . import grants, joining, recovery, waits
-from .durable import EVICTED_WORKER, UNKNOWN_WORKER, Activity, DropPins, Roster
-from .elastic import resizing, spares
-from .events import Event, EventKind
-from .lifecycle import Change, Presence, Stage
-from .state import Generation, Job, Stream, Worker
-from .steps import SEND_COST, Steps, every, finish, those
-from .wording import errors
+from ..durable import EVICTED_WORKER, UNKNOWN_WORKER, Activity, DropPins, Roster
+from ..events import Event, EventKind
+from ..facts.lifecycle import Change, Presence, Stage
+from ..groups import grants, waits
+from ..state import Generation, Job, Stream, Worker
+from ..steps import SEND_COST, Steps, every, finish, those
+from ..wording import errors
+from . import joining, recovery, resizing, spares
 
 CROWD = 1024
 """More returning workers than this can't all be heard at once."""

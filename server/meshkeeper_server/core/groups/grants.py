@@ -20,12 +20,12 @@ from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.interning import interner
 from meshkeeper_proto.protocol.messages import Acquire, Failure, Grant, GroupState, Phase, Spoiled
 
-from .durable import Tag
-from .events import EventKind
+from ..durable import Tag
+from ..events import EventKind
+from ..state import Failed, Fault, Generation, Group, Job, Request, Worker
+from ..steps import SEND_COST, Steps
+from ..wording import errors
 from .members import members_of
-from .state import Failed, Fault, Generation, Group, Job, Request, Worker
-from .steps import SEND_COST, Steps
-from .wording import errors
 
 FAULT_SECONDS = 60.0
 """How long an error waits for members that come late."""

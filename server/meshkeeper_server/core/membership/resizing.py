@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from meshkeeper_proto.protocol.messages import Growth
 
-from .. import joining, roster
 from ..durable import DropPins, Pin
-from ..lifecycle import Stage
+from ..facts.job_status import Launch
+from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Worker
-from ..status import Launch
 from ..steps import SEND_COST, Steps, collect, every, those
 from ..wording import errors
-from . import seating, spares
+from . import joining, roster, seating, spares
 from .seating import Reason, Slices
 
 # Each try costs every rank a step, and the spare that failed it may still be there.

@@ -10,14 +10,14 @@ from itertools import chain
 
 from meshkeeper_proto.protocol.messages import DISMISSED, Failure, Hello, Join, Joined, Recovering
 
-from . import roster, waits
-from .durable import Activity, DropPins, Roster
-from .events import Event, EventKind
-from .lifecycle import Stage
-from .state import Generation, Job, Lobby, Worker
-from .status import SAMPLE_SIZE, JoinWait, Launch
-from .steps import SEND_COST, Steps, collect, set_of, those
-from .wording import errors
+from ..durable import Activity, DropPins, Roster
+from ..events import Event, EventKind
+from ..facts.job_status import SAMPLE_SIZE, JoinWait, Launch
+from ..facts.lifecycle import Stage
+from ..state import Generation, Job, Lobby, Worker
+from ..steps import SEND_COST, Steps, collect, set_of, those
+from ..wording import errors
+from . import lobby_waits, roster
 
 
 def enter(job: Job, worker: Worker, join: Join) -> None:
@@ -49,10 +49,12 @@ def leave(job: Job, worker: Worker) -> None:
 def withdraw(job: Job, worker: Worker) -> Steps[None]:
     """End a join whose deadline has passed."""
     # Reviews are spaced out, so the roster may be complete. Then there is nobody to blame.
-    if (yield from _form_if_complete(job, waits.lobby_of(job, worker))) and worker.join is None:
+    if (
+        yield from _form_if_complete(job, lobby_waits.lobby_of(job, worker))
+    ) and worker.join is None:
         return
     assert worker.join
-    wait = yield from waits.of_joiner(job, worker)
+    wait = yield from lobby_waits.of_joiner(job, worker)
     if isinstance(wait, JoinWait):
         job.lobbies[worker.launch].gave_up.add(worker.claim.rank)
     error = errors.join_timed_out(job.name, job.now - worker.since, wait)
@@ -70,7 +72,7 @@ def _remember_lobby(job: Job, theirs: Launch) -> Steps[None]:
     for ours, lobby in job.lobbies.items():
         seen = lobby.others_seen
         if ours != theirs and theirs not in seen and len(seen) < SAMPLE_SIZE:
-            seen[theirs] = replace((yield from waits.lobby_status(job, theirs)), gave_up=True)
+            seen[theirs] = replace((yield from lobby_waits.lobby_status(job, theirs)), gave_up=True)
 
 
 def review(job: Job) -> Steps[int]:

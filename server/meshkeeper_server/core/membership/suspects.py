@@ -11,10 +11,10 @@ import itertools
 
 from meshkeeper_proto.protocol.messages import Confirm, Suspect
 
+from ..facts.lifecycle import Presence, Stage
+from ..state import Generation, Job, Worker
+from ..steps import Steps
 from . import presence, recovery
-from .lifecycle import Presence, Stage
-from .state import Generation, Job, Worker
-from .steps import Steps
 
 _ROUND_SECONDS = 0.5
 _SUSPECTS_PER_ROUND = 4

@@ -10,11 +10,11 @@ from meshkeeper_proto.errors import (
 )
 from meshkeeper_proto.protocol.messages import Phase
 
+from ..facts.job_status import GroupWait, sample
+from ..state import Fault, Generation, Group, Job, Worker
+from ..steps import Steps, collect, every, pieces, those
+from ..wording import errors
 from . import grants, waits
-from .state import Fault, Generation, Group, Job, Worker
-from .status import GroupWait, sample
-from .steps import Steps, collect, every, pieces, those
-from .wording import errors
 
 
 def review(job: Job, generation: Generation) -> Steps[int]:

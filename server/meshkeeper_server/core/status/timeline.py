@@ -10,10 +10,10 @@ from meshkeeper_proto.limits import MAX_RANKS_PER_ERROR, MAX_TIMELINE_ENTRIES
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.model.text import printable
 
-from .durable import Entry, JobRecord
-from .events import Event, EventKind
-from .state import Job
-from .wording import lines
+from ..durable import Entry, JobRecord
+from ..events import Event, EventKind
+from ..state import Job
+from ..wording import lines
 
 _LONGEST_TEXT = 2000
 _MOST_RANK_BLOCKS = 256

@@ -6,14 +6,14 @@ from meshkeeper_proto.errors import InvalidMeshError, MeshConflictError
 from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.protocol.messages import Acquire, MeshReply, MeshRequest
 
-from . import grants
-from .durable import Activity, Pin, PutMesh
+from ..durable import Activity, Pin, PutMesh
+from ..groups import grants
+from ..state import Fault, Generation, Job, Worker
+from ..steps import SEND_COST, Steps
+from ..wording import errors
+from ..wording import templates as template_wording
 from .quotas import Ledger
-from .state import Fault, Generation, Job, Worker
-from .steps import SEND_COST, Steps
 from .templates import Templates
-from .wording import errors
-from .wording import templates as template_wording
 
 
 def apply(job: Job, mesh: Mesh) -> tuple[MeshVersion, bool]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from meshkeeper_proto.protocol.messages import DISMISSED, Failure, Recovering
 
+from ..durable import EVICTED_WORKER
+from ..events import Event, EventKind
+from ..facts.job_status import Loss
+from ..state import Job, Worker
+from ..wording import errors
 from . import presence
-from .durable import EVICTED_WORKER
-from .events import Event, EventKind
-from .state import Job, Worker
-from .status import Loss
-from .wording import errors
 
 
 def evict(job: Job, rank: int, generation_number: int) -> Worker:

@@ -11,10 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from . import timeline, waits
-from .diagnosis import Diagnosis, Verdict
-from .state import Generation, Job, Recovery, Worker
-from .status import (
+from ..facts.diagnosis import Diagnosis, Verdict
+from ..facts.job_status import (
     SAMPLE_SIZE,
     Counts,
     GroupWait,
@@ -24,7 +22,11 @@ from .status import (
     RecoveryStatus,
     Sample,
 )
-from .steps import Steps, ascending, finish, ordered, set_of
+from ..groups import waits
+from ..membership import lobby_waits
+from ..state import Generation, Job, Recovery, Worker
+from ..steps import Steps, ascending, finish, ordered, set_of
+from . import timeline
 
 
 @dataclass(slots=True)
@@ -48,7 +50,7 @@ def status_of(job: Job, with_waits: bool = False) -> Steps[JobStatus]:
 def work_out_waits(job: Job) -> Steps[None]:
     """Those that a status shows. `waits` keeps a large job's for a moment."""
     for launch in list(job.lobbies)[:SAMPLE_SIZE]:
-        yield from waits.for_lobby(job, launch)
+        yield from lobby_waits.for_lobby(job, launch)
     if generation := job.generation:
         for group in (yield from generation.awaited())[:SAMPLE_SIZE]:
             yield from waits.for_group(job, generation, group)
@@ -64,7 +66,7 @@ def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[
     # The job may change between two of these steps, so each wait is worked out in one.
     for launch in launches[:SAMPLE_SIZE]:
         if can_explain() and launch in job.lobbies:
-            join_waits.append(finish(waits.for_lobby(job, launch)))
+            join_waits.append(finish(lobby_waits.for_lobby(job, launch)))
             yield launch.world_size
     for group in awaited[:SAMPLE_SIZE]:
         if can_explain() and generation and group.waiting:

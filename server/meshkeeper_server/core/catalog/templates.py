@@ -11,9 +11,9 @@ from collections.abc import Container
 
 from meshkeeper_proto.model.mesh import MeshVersion, Template
 
+from ..durable import TEMPLATES, DropTemplate, JobRecord, PutTemplate, Write
+from ..wording import templates as wording
 from . import names
-from .durable import TEMPLATES, DropTemplate, JobRecord, PutTemplate, Write
-from .wording import templates as wording
 
 
 class Templates:

@@ -18,10 +18,10 @@ from typing import NamedTuple
 from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.protocol.messages import Acquire
 
-from .durable import JobRecord, size_of_mesh
-from .state import Job, Quota, Worker
-from .steps import Steps, finish, pieces
-from .wording import quotas as wording
+from ..durable import JobRecord, size_of_mesh
+from ..state import Job, Quota, Worker
+from ..steps import Steps, finish, pieces
+from ..wording import quotas as wording
 
 # Only one of a job's launches can run, and there may be a lobby for each of its workers.
 _LOBBIES_SEEN = 8

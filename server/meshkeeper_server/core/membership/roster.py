@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .state import Generation, Lobby, Worker
-from .status import Launch
-from .steps import Steps, pieces, set_of, those
+from ..facts.job_status import Launch
+from ..state import Generation, Lobby, Worker
+from ..steps import Steps, pieces, set_of, those
 
 # A survivor can report a death sooner than the dead worker's connection is seen to close.
 _SECONDS_TO_NOTICE_A_DEATH = 1.0

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from meshkeeper_proto.protocol.messages import Recovering, Traffic
 
-from .events import EventKind
-from .state import Generation, Group, Job, Recovery, Worker
-from .steps import SEND_COST, Steps, collect, every, those
+from ..events import EventKind
+from ..state import Generation, Group, Job, Recovery, Worker
+from ..steps import SEND_COST, Steps, collect, every, those
 
 # A running member may be just about to post the receive for a parked member's send.
 _UNBALANCED_SECONDS = 0.5

@@ -7,11 +7,11 @@ from itertools import chain
 
 from meshkeeper_proto.protocol.messages import Outlook, Standby
 
-from .. import joining
-from ..lifecycle import Stage
+from ..facts.job_status import Launch
+from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Worker
-from ..status import Launch
 from ..steps import SEND_COST, Steps, every, set_of, those
+from . import joining
 
 
 def add(job: Job, worker: Worker) -> None:

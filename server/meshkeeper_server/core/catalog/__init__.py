@@ -1,0 +1,1 @@
+"""What users define: meshes and templates, and the quotas on them."""

@@ -1,1 +1,0 @@
-"""Jobs that run `attempts()`: their spares, their changes of size, and evictions."""

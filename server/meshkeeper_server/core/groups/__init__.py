@@ -1,0 +1,1 @@
+"""Requests for groups: their grants, and the requests that can never be granted."""

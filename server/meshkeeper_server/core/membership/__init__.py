@@ -1,0 +1,1 @@
+"""Who has which rank: joining, presence, rosters, recovery, eviction, spares and resizing."""

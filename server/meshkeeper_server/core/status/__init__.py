@@ -1,0 +1,1 @@
+"""Reads a job's live state for `describe`, the metrics and the timeline."""
