@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.programs import require
 
-from . import costly, fuzzer, hang, large_store, neighbour, plot, restarts, scale, steps
+from . import costly, fuzzer, hang, large_store, neighbour, plot, restarts, scale
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -95,10 +95,6 @@ def _large_store(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from large_store.measure(folder, max(args.sizes), args.stores[-1])
 
 
-def _steps(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    yield from steps.measure(max(args.sizes))
-
-
 def _restarts(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from restarts.measure(folder, max(args.sizes), args.wiring)
 
@@ -121,7 +117,6 @@ PARTS = {
     "costly": _costly,
     "fuzzer": _fuzzer,
     "large-store": _large_store,
-    "steps": _steps,
     "restarts": _restarts,
     "hang": _hang,
 }

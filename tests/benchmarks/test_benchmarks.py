@@ -65,12 +65,11 @@ def test_a_hang_among_simulated_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_what_must_not_burden_a_coordinator(tmp_path):
-    parts = "costly", "fuzzer", "large-store", "steps", "restarts"
+    parts = "costly", "fuzzer", "large-store", "restarts"
     works = run(tmp_path, "--parts", *parts, "--sizes", "256")
     assert "The longest hold by `export`, with 64 small jobs and two of 256" in works
     assert "The same while 32 such meshes are applied" in works
     assert any(work.startswith("The longest hold") for work in works)
-    assert "Growing back: the longest step with 256 ranks" in works
     assert "Peak memory after restart 3 of 256 ranks" in works
 
 

@@ -2,8 +2,6 @@
 
 from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.core.status.snapshot import status_of
-from meshkeeper_server.core.steps import finish
 from meshkeeper_server.leader import records
 from meshkeeper_server.leader.gate import CommitGate
 from tests.simulation.plans import JOB
@@ -12,10 +10,8 @@ _TICK_SECONDS = 0.5
 
 
 class Leader:
-    def __init__(self, world, in_steps):
-        """`in_steps` splits each event as a huge job's is, so a commit may hold only part of it."""
+    def __init__(self, world):
         self.world = world
-        self._timing = Timing(step_budget=1) if in_steps else Timing()
         self.disk = {}
         self.rosters = {}
         """The workers' ids of every generation that was ever stored."""
@@ -29,7 +25,7 @@ class Leader:
 
     def start(self):
         if self.core is None:
-            self.core = Coordinator(self.stored().values(), self.world.clock.now, self._timing)
+            self.core = Coordinator(self.stored().values(), self.world.clock.now, Timing())
             self._gate, self._committing = CommitGate(self._send), False
             generation = next(reversed(self.rosters), None)
             self.world.referee.on_new_leader(generation, self.world.workers_of(self.latest))
@@ -94,15 +90,6 @@ class Leader:
             self.world.clock.after(_TICK_SECONDS, self._tick, core)
 
     def _flush(self):
-        self._take_effects()
-        while self.core.unfinished:
-            job, now = min(self.core.unfinished), self.world.clock.now
-            # An operator may look at any moment.
-            finish(status_of(self.core.view(job, now), with_waits=True))
-            self.core.carry_on(job, now)
-            self._take_effects()
-
-    def _take_effects(self):
         for job, effects in self.core.take_effects().items():
             self.world.referee.on_effects(effects)
             self._gate.submit(job, effects.writes, effects.sends)

@@ -6,7 +6,6 @@ import pytest
 from meshkeeper_server.core import state
 from meshkeeper_server.core.groups import deadlock, grants, waits
 from meshkeeper_server.core.membership import joining, recovery, roster
-from meshkeeper_server.core.steps import collect
 from meshkeeper_server.leader.gate import CommitGate
 from tests.simulation.events import Violation
 from tests.simulation.world import simulate
@@ -33,11 +32,7 @@ def test_a_seed_always_gives_the_same_schedule(capsys):
 
 
 def _always(answer):
-    def steps(*_):
-        yield 0
-        return answer
-
-    return steps
+    return lambda *_: answer
 
 
 def _ignoring(field, launch=state.Worker.launch.fget):
@@ -45,12 +40,12 @@ def _ignoring(field, launch=state.Worker.launch.fget):
 
 
 def _guessing(*arguments, choose=roster.choose):
-    return replace((yield from choose(*arguments)), contested=())
+    return replace(choose(*arguments), contested=())
 
 
 def _doubting_survivors(launch, lobbies, current, choose=roster.choose):
     crowded = [tuple(c[:2]) for c in lobbies[launch].claims.values() if len(c) > 1]
-    choice = yield from choose(launch, lobbies, current)
+    choice = choose(launch, lobbies, current)
     return replace(choice, contested=[*choice.contested, *crowded])
 
 
@@ -67,7 +62,7 @@ RULES = {
     "one launch id": (state.Worker, "launch", _ignoring("launch_id"), "launches were mixed"),
     "one run id": (state.Worker, "launch", _ignoring("run_id"), "launches were mixed"),
     "one release": (state.Worker, "launch", _ignoring("release"), "launches were mixed"),
-    "one torchrun for a node": (roster, "_split_nodes", lambda _: collect([]), "a node's launches"),
+    "one torchrun for a node": (roster, "_split_nodes", _always([]), "a node's launches"),
     "no guess between newcomers": (roster, "choose", _guessing, "one of two newcomers"),
     "a survivor comes first": (roster, "choose", _doubting_survivors, "wrong ranks"),
     "the living keep their ranks": (roster, "holds_its_rank", lambda _: False, "displaced"),

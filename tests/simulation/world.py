@@ -33,7 +33,7 @@ class World:
         """What the workers' code defines, unless they ask for the operator's mesh."""
         self.clock = Clock()
         self.trace = None
-        self.leader = Leader(self, in_steps=seed % 3 == 2)
+        self.leader = Leader(self)
         self.launcher = Launcher(self)
         self.referee = Referee(self)
         self.disturbed = False

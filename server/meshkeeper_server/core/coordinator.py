@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 
 from meshkeeper_proto.errors import MeshkeeperError
@@ -25,10 +24,9 @@ from .links.board import LinkBoard, forget_links_of
 from .links.following import follow
 from .links.state import Directory
 from .membership import eviction, joining, lobby_waits, presence, suspects
-from .remains import Remains
 from .state import Effects, Job, Quota, Stream, Timing, Worker
-from .status import snapshot, timeline
-from .steps import Steps, advance, those
+from .status import timeline
+from .steps import Steps
 from .watching.watches import Watches
 from .wording import errors, lines
 
@@ -36,8 +34,6 @@ IDLE_JOBS_KEPT = 128
 """How many finished jobs keep their last errors and their counters."""
 
 _STALL_SECONDS = 1.0
-_TICK_BUDGET, _COST_OF_A_CHANGE = 1024, 64
-"""A look at a job that has nothing to do costs 1."""
 _BYTES_PER_JOB = 60
 
 
@@ -50,34 +46,27 @@ class Coordinator:
         """The most recent last."""
         self._touched: dict[str, Job] = {}
         self.unfinished: set[str] = set()
-        """The jobs that need `carry_on`, as of the last `take_effects`."""
         self._watches = Watches()
         self.links = LinkBoard()
         self.templates = Templates()
         self._ledger = Ledger(self.records, self.active)
-        self._remains = Remains()
         self._names_sought: dict[object, list[str]] = {}
         self._timing = timing
         self._last_tick, self._patient_until = now, 0.0
-        self._to_tick: deque[str] = deque()
         for record in records:
             self.restore(record, now)
-            self.find(record.name)  # Opens its generation now.
 
     # ---- Workers
 
     def on_message(self, stream: Stream, worker_id: int, message: m.FromWorker, now: float) -> None:
         """Raises a `MeshkeeperError` for a Hello or Report that the stream had no right to send."""
-        if (worker := stream.workers.get(worker_id)) and worker.job.unfinished:
-            self.find(worker.job.name)
-            worker = stream.workers.get(worker_id)
+        worker = stream.workers.get(worker_id)
         if isinstance(message, m.Hello):
             if worker and not _is_same_claim(worker, message):
                 raise errors.changed_claim(worker.claim)
             if not _allows(stream.scope, message.claim.job):
                 raise errors.no_access(message.claim.job)
-            job = self._job(message.claim.job, now)
-            _take_word(job, stream, worker_id, self._on_hello(job, stream, worker_id, message))
+            self._on_hello(self._job(message.claim.job, now), stream, worker_id, message)
         elif worker:
             job = self._job(worker.job.name, now)
             try:
@@ -89,18 +78,12 @@ class Coordinator:
                 job.refuse(worker, message.request, error)
 
     def prepare_for(self, stream: Stream, worker_id: int, hello: m.Hello, now: float) -> None:
-        """A worker's first Hello may open a huge generation. This does that first, in steps."""
-        record = self.records.get(hello.claim.job)
-        if record and (record.roster or hello.generation) and _allows(stream.scope, record.name):
-            job = self._job(record.name, now)
-            self._contain(job, Job.do, presence.take_up(job, worker_id, hello))
+        pass
 
     def count_usage(self, quota: Quota) -> Steps[None]:
-        """A quota's first check looks at every job. This does that first, in steps."""
-        return self._ledger.count(quota.scope)
+        yield from ()
 
     def on_disconnect(self, stream: Stream, workers: Iterable[Worker], now: float) -> None:
-        """Call it for all of a stream's workers, at once or a few at a time."""
         for worker in workers:
             job = self._job(worker.job.name, now)
             if worker.id in stream.workers:  # It may have moved, or its job may have met a bug.
@@ -108,54 +91,35 @@ class Coordinator:
                 self._contain(job, presence.on_disconnect, worker)
             stream.workers.pop(worker.id, None)
 
-    def on_tick(self, now: float, behind: Container[str] = ()) -> bool:
-        """Call this several times a second. Jobs that are `behind` have unread messages.
-
-        Thousands of jobs may lose their workers at once, so it sees to a few, and returns whether
-        the others still need a call.
-        """
+    def on_tick(self, now: float, behind: Container[str] = ()) -> None:
+        """Call this several times a second. Jobs that are `behind` have unread messages."""
         if now - self._last_tick > _STALL_SECONDS:  # Nobody could have reconnected meanwhile.
             self._patient_until = now + self._timing.reconnect_grace
         self._last_tick = now
-        self._to_tick = self._to_tick or deque(self.active)
-        spent = 0
-        while self._to_tick and spent < _TICK_BUDGET:
-            if job := self.active.get(self._to_tick.popleft()):
-                self._tick(job, now, job.name in behind)
-                spent += _COST_OF_A_CHANGE if job.name in self._touched else 1
-        if self._to_tick:
-            return True
+        for job in list(self.active.values()):
+            self._tick(job, now, job.name in behind)
         self._names_sought = {}
         self._watches.drop_ended(self.active)
-        self._remains.clear_some()
         self.templates.on_tick()
-        self.links.on_tick(self.directory(now), self.is_unfinished)
-        return False
+        self.links.on_tick(self.directory(now))
 
     def _tick(self, job: Job, now: float, is_behind: bool) -> None:
         job.is_behind = is_behind
         if (generation := job.generation) and generation.disconnected:
             grace = self._timing.reconnect_grace
             generation.be_patient(now + grace if is_behind else self._patient_until)
-            if not job.unfinished:
-                job = self._job(job.name, now)
-                self._contain(job, Job.do, presence.expire(job, generation))
-        if (job.unreviewed or job.journal) and not job.unfinished:
+            self._contain(self._job(job.name, now), presence.expire, generation)
+        if job.unreviewed or job.journal:
             self._job(job.name, now)
-        job = self._peek(job.name) or job  # A bug replaces it.
-        if not (is_behind or job.unfinished) and (watch := self._watches.with_work(job, now)):
-            self._contain(self._job(job.name, now), Job.do, watch.on_tick())
+        job = self.find(job.name) or job  # A bug replaces it.
+        if not is_behind and (watch := self._watches.with_work(job, now)):
+            self._contain(self._job(job.name, now), lambda _: watch.on_tick())
 
     def is_unfinished(self, name: str) -> bool:
-        """If so, any change to the job does the rest of its last event first, all at once."""
-        job = self._peek(name)
-        return job is not None and bool(job.unfinished)
+        return False
 
     def carry_on(self, name: str, now: float) -> None:
-        """Do the next step of a job's last event."""
-        if (job := self._peek(name)) and job.unfinished:
-            self._touched[name], job.now = job, now
-            self._contain(job, Job.carry_on)
+        pass
 
     def take_effects(self) -> dict[str, Effects]:
         """Conclude the events so far. Returns what must be stored and sent, by job."""
@@ -164,26 +128,19 @@ class Coordinator:
             effects[TEMPLATES] = Effects(writes)
         for job in list(self._touched.values()):
             if review.is_due(job):
-                self._contain(job, Job.do, review.review(job))
+                self._contain(job, review.review)
         for name, job in self._touched.items():
-            if job.ended:
-                self._remains.add(job.ended)
-                job.ended = None
             if job.journal:
                 job.effects.events = job.journal.take(job.now, held_too=not job.in_use)
                 timeline.enter(job, job.effects.events)
             if job.effects.writes or job.effects.sends or job.effects.events or job.effects.bug:
                 effects[name] = job.take_effects()
-            (self.unfinished.add if job.unfinished else self.unfinished.discard)(name)
             self._file(job)
         self._touched = {}
         return effects
 
     def restore(self, record: JobRecord, now: float) -> set[Stream]:
-        """Go back to what is stored of a job. Returns the streams whose workers must reconnect.
-
-        Opening its generation is left as an unfinished event.
-        """
+        """Go back to what is stored of a job. Returns the streams whose workers must reconnect."""
         streams: set[Stream] = set()
         if record.name == TEMPLATES:
             self.templates.record = record
@@ -201,11 +158,9 @@ class Coordinator:
                     streams.add(worker.stream)
                     worker.stream.workers.pop(worker.id, None)
         self._touched.pop(record.name, None)
-        self.unfinished.discard(record.name)
         if record.roster and record.is_running:
-            job.unfinished.append(presence.reopen(job, record.roster))
-            self.unfinished.add(record.name)
-        if old or job.unfinished:
+            presence.reopen(job, record.roster)
+        if old or job.generation:
             self._file(job)
         elif record.activity:
             self.records[record.name] = record
@@ -224,15 +179,13 @@ class Coordinator:
         job.effects.writes += writes
 
     def discard(self, records: Iterable[JobRecord]) -> None:
-        """Free them over the next ticks."""
-        self._remains.records += records
+        pass
 
     def _contain(self, job: Job, rule: Callable[..., None], *arguments: object) -> None:
         """A bug that one job meets must not stop the others. Its workers can rebuild its state."""
         try:
             rule(job, *arguments)
         except Exception as bug:
-            job.unfinished.clear()
             streams = self.restore(job.record, job.now) | job.effects.to_reconnect
             fresh = self._job(job.name, job.now)
             fresh.effects = Effects(job.effects.writes, bug=bug, to_reconnect=streams)
@@ -247,50 +200,38 @@ class Coordinator:
     @property
     def worker_count(self) -> int:
         """How many workers the core keeps state for."""
-        return self._remains.worker_count + sum(job.worker_count for job in self.active.values())
+        return sum(job.worker_count for job in self.active.values())
 
     @property
     def stored_bytes(self) -> int:
         """About how much the records in memory stand for, their jobs' own keys included."""
-        records = chain(self.records.values(), self._remains.records)
-        return sum(record.size + _BYTES_PER_JOB for record in records)
+        return sum(record.size + _BYTES_PER_JOB for record in self.records.values())
 
     # ---- Operators
 
     def find(self, name: str) -> Job | None:
         """A job's soft state, if it has any."""
-        while (job := self._peek(name)) and job.unfinished:
-            self.carry_on(name, job.now)
-        return job
-
-    def _peek(self, name: str) -> Job | None:
         return self.active.get(name) or self.idle.get(name) or self._touched.get(name)
 
     def knows(self, name: str) -> bool:
-        return name in self.records or self._peek(name) is not None
+        return name in self.records or self.find(name) is not None
 
-    def with_links(self, names: Iterable[str]) -> Steps[list[str]]:
+    def with_links(self, names: Iterable[str]) -> list[str]:
         live, records = self.links.jobs, self.records
-        return those(names, lambda name: name in live or (name in records and records[name].links))
+        return [name for name in names if name in live or (name in records and records[name].links)]
 
     def view(self, name: str, now: float, scope: Container[str] | None = None) -> Job:
-        """A job to read from. A huge one may be in the middle of an event."""
-        job = self._peek(name)
+        """A job to read from."""
+        job = self.find(name)
         if job is None and name not in self.records:
             raise errors.no_such_job(name, self._nearest("job", name, scope, self._visible(scope)))
         job = job or Job(self.records[name], self._timing, now)
         job.now = now
         return job
 
-    def work_out_waits(self, name: str, now: float) -> None:
-        """As an event, in steps, so that a reading of its status soon after finds that done."""
-        if name in self.active:
-            job = self._job(name, now)
-            self._contain(job, Job.do, snapshot.work_out_waits(job))
-
-    def directory(self, now: float, only_to_read: bool = False) -> Directory:
+    def directory(self, now: float) -> Directory:
         def find(name: str) -> Job | None:
-            job = self._peek(name) if only_to_read else self.find(name)
+            job = self.find(name)
             return job or (self.view(name, now) if name in self.records else None)
 
         return Directory(now, find, lambda name: self._job(name, now))
@@ -299,22 +240,18 @@ class Coordinator:
         self, jobs: Iterable[str], now: float, scope: Container[str] | None = None
     ) -> list[LinkStatus]:
         records = [self.records.get(name) or self.view(name, now, scope).record for name in jobs]
-        return self.links.statuses(self.directory(now, only_to_read=True), records, scope)
+        return self.links.statuses(self.directory(now), records, scope)
 
     def follow_links(
         self, job: Job, now: Callable[[], float], scope: Container[str] | None
     ) -> Steps[LinkedHang | None]:
         """The caller lets time pass between the steps, so that workers can answer."""
-
-        def jobs() -> Directory:
-            return self.directory(now(), only_to_read=True)
-
-        return follow(job, scope, jobs, self.links, self._watches)
+        return follow(job, scope, lambda: self.directory(now()), self.links, self._watches)
 
     def mesh(self, name: str, scope: Container[str] | None = None) -> MeshVersion:
         """The latest version."""
         # A job's first write reaches `records` only with its effects.
-        job = self._peek(job_of(name))
+        job = self.find(job_of(name))
         record = job.record if job else self.records.get(job_of(name))
         if record and name in record.meshes:
             return record.meshes[name]
@@ -359,11 +296,10 @@ class Coordinator:
 
     def delete_job(self, name: str, now: float, scope: Container[str] | None = None) -> None:
         job = self.view(name, now, scope)
-        if job.is_busy:
+        if job.in_use:
             raise errors.job_in_use(name)
         job = self._job(name, now)
         forget_links_of(self.directory(now), job.record)
-        self.discard([replace(job.record)])  # The copy keeps the tables that the job lets go of.
         job.write(DropJob())
         job.deleted = True
 
@@ -375,8 +311,8 @@ class Coordinator:
 
     # ---- Routing
 
-    def _on_hello(self, job: Job, stream: Stream, worker_id: int, hello: m.Hello) -> Steps[None]:
-        worker = yield from presence.on_hello(job, stream, worker_id, hello)
+    def _on_hello(self, job: Job, stream: Stream, worker_id: int, hello: m.Hello) -> None:
+        worker = presence.on_hello(job, stream, worker_id, hello)
         if (attached := stream.workers.get(worker_id)) and attached.epoch == hello.epoch:
             attached.watched, attached.changed_at = hello.watched, job.now
         if worker and hello.join:
@@ -408,7 +344,7 @@ class Coordinator:
             worker.changed_at = job.now
             presence.on_goodbye(job, worker, message.died)
         elif isinstance(message, m.Inquire):
-            job.do(_on_inquire(job, worker, message))
+            _on_inquire(job, worker, message)
         elif isinstance(message, LinkState):
             self.links.on_state(self.directory(job.now), job, worker, message)
         elif isinstance(message, m.Crash) and generation:
@@ -420,13 +356,11 @@ class Coordinator:
         elif isinstance(message, m.Acquire):
             grants.check_wants(generation, worker, [identity for identity, _ in message.wants])
             self._ledger.admit_groups(job, worker, message)
-            job.do(grants.on_acquire(job, generation, worker, message))
+            grants.on_acquire(job, generation, worker, message)
         elif isinstance(message, m.Confirm):
             suspects.on_confirm(job, generation, message)
         elif isinstance(message, m.Report):
-            assert worker.stream
-            steps = presence.on_report(job, generation, worker, message)
-            _take_word(job, worker.stream, worker.id, steps)
+            presence.on_report(job, generation, worker, message)
         elif isinstance(message, m.MeshRequest):
             if not (message.definition or message.template) or job_of(message.name) != job.name:
                 self._mesh_for(job, worker, message.name)
@@ -435,7 +369,7 @@ class Coordinator:
     def _job(self, name: str, now: float) -> Job:
         """The job that an event changes."""
         job = self._touched.get(name)
-        if job is None or job.unfinished:
+        if job is None:
             job = self.find(name) or Job(
                 self.records.get(name) or JobRecord(name), self._timing, now
             )
@@ -451,9 +385,9 @@ class Coordinator:
         else:
             self.records.pop(name, None)
         self.idle.pop(name, None)
-        if job.in_use or job.unfinished:
+        if job.in_use:
             self.active[name] = job
-            job.deleted &= not job.in_use
+            job.deleted = False
             return
         self.active.pop(name, None)
         if not job.deleted and (job.record.activity or job.history.errors):
@@ -469,37 +403,20 @@ def _is_same_claim(worker: Worker, hello: m.Hello) -> bool:
     return worker.claim == hello.claim
 
 
-def _take_word(job: Job, stream: Stream, worker_id: int, steps: Steps[None]) -> None:
-    """Begin on a Hello or Report."""
-    if advance(steps, job.timing.step_budget):
-        job.unfinished.append(_dismissing_on_error(job, stream, worker_id, steps))
-
-
-def _dismissing_on_error(
-    job: Job, stream: Stream, worker_id: int, steps: Steps[None]
-) -> Steps[None]:
-    """An error in a later step has no caller to be raised to."""
-    try:
-        yield from steps
-    except MeshkeeperError as error:
-        drop_frames(error)
-        job.effects.sends.append((stream, worker_id, m.Failure(m.DISMISSED, error)))
-
-
-def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> Steps[None]:
+def _on_inquire(job: Job, worker: Worker, inquire: m.Inquire) -> None:
     if worker.offer and worker.offer.request == inquire.request and inquire.withdraw:
         worker.offer, job.unreviewed = None, True
     elif worker.join and worker.join.request == inquire.request:
         if inquire.withdraw:
-            yield from joining.withdraw(job, worker)
+            joining.withdraw(job, worker)
         else:
-            text = lines.progress(job.name, (yield from lobby_waits.of_joiner(job, worker)))
+            text = lines.progress(job.name, lobby_waits.of_joiner(job, worker))
             job.send(worker, m.Waiting(inquire.request, text))
     elif worker.generation and worker.request and worker.request.id == inquire.request:
         if inquire.withdraw:
-            yield from deadlock.withdraw(job, worker.generation, worker)
+            deadlock.withdraw(job, worker.generation, worker)
         else:
-            wait = yield from waits.for_group(job, worker.generation, worker.request.head)
+            wait = waits.for_group(job, worker.generation, worker.request.head)
             job.send(worker, m.Waiting(inquire.request, lines.progress(job.name, wait)))
 
 

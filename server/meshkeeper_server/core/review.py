@@ -5,7 +5,6 @@ from __future__ import annotations
 from .groups import deadlock
 from .membership import joining, presence, recovery, resizing, spares, suspects
 from .state import Job
-from .steps import Steps
 
 # A review looks at everyone who waits. Spacing reviews by their size keeps them to a small share
 # of the time for a huge job, and immediate for a small one.
@@ -13,22 +12,21 @@ _PAUSE_PER_RANK = 10e-6
 
 
 def is_due(job: Job) -> bool:
-    return job.unreviewed and job.now >= job.next_review and not job.unfinished
+    return job.unreviewed and job.now >= job.next_review
 
 
-def review(job: Job) -> Steps[None]:
-    began = job.now
-    looked = yield from joining.review(job)
+def review(job: Job) -> None:
+    looked = joining.review(job)
     job.unreviewed = False
     if job.generation and not job.generation.spares_told:
-        yield from spares.tell_all(job, job.generation)
+        spares.tell_all(job, job.generation)
     if job.generation and job.generation.elastic:
-        looked += yield from resizing.review(job, job.generation)
+        looked += resizing.review(job, job.generation)
     if generation := job.generation:
-        looked += yield from deadlock.review(job, generation)
-        looked += yield from suspects.review(job, generation)
+        looked += deadlock.review(job, generation)
+        looked += suspects.review(job, generation)
         if generation.recovery:
-            looked += yield from recovery.review(job, generation, generation.recovery)
+            looked += recovery.review(job, generation, generation.recovery)
             job.unreviewed = True  # It has deadlines of its own.
-        looked += yield from presence.review(job, generation)
-    job.next_review = job.now + max(looked * _PAUSE_PER_RANK, job.now - began)
+        looked += presence.review(job, generation)
+    job.next_review = job.now + looked * _PAUSE_PER_RANK

@@ -27,7 +27,6 @@ from .events import Event, EventKind, Journal
 from .facts.diagnosis import Diagnosis
 from .facts.job_status import Launch, LaunchStatus, Loss
 from .facts.lifecycle import Presence, Stage
-from .steps import Steps, advance, those
 
 _EVENTS_KEPT = 10
 
@@ -46,8 +45,6 @@ class Timing:
     """How long ranks may be blocked before their job counts as hung."""
     slow_after: float = 20.0
     """How long a rank may lag before its job counts as slow."""
-    step_budget: int = 2000
-    """For about how many microseconds a job is worked on before the others get a turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,6 +214,14 @@ class Worker:
             ids = self.generation.roster.run_id, self.generation.roster.launch_id
         return Launch(claim.world_size, *ids, claim.release)
 
+    def leave_generation(self) -> None:
+        """Drop the references that form a cycle with the generation.
+
+        The server freezes old objects, so Python's collector would not free such a cycle.
+        """
+        self.generation = self.request = self.failed = None
+        self.groups = {}
+
 
 @dataclass(eq=False, slots=True)
 class Recovery:
@@ -267,9 +272,9 @@ class Generation:
     def be_patient(self, until: float) -> None:
         self.patient_until = max(self.patient_until, until)
 
-    def awaited(self) -> Steps[list[Group]]:
-        """The groups that head a request. A reader may find that one no longer does."""
-        return those(list(self.open), lambda group: group.waiting)
+    def awaited(self) -> list[Group]:
+        """The groups that head a request."""
+        return [group for group in self.open if group.waiting]
 
     def conflict(self, mesh: str, turn: int, now: float) -> MeshkeeperError | None:
         """The error that another rank's definition caused for this turn, while it holds."""
@@ -319,8 +324,6 @@ class Job:
     """The time of the event that is being handled."""
     generation: Generation | None = None
     """The latest one, for as long as it has workers."""
-    ended: Generation | None = None
-    """One that has just ended, until its remains are taken away."""
     lobbies: dict[Launch, Lobby] = field(default_factory=dict)
     newcomers: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a seat, by id."""
@@ -334,10 +337,6 @@ class Job:
     next_review: float = 0.0
     is_behind: bool = False
     """Many of its messages are still unread."""
-    unfinished: deque[Steps[None]] = field(default_factory=deque)
-    """What is left of its last event. Nothing else changes the job until that is done."""
-    sends_due: int = 0
-    """While it is unfinished, how many of its answers are of earlier events."""
     recent_waits: dict[object, tuple[float, Any]] = field(default_factory=dict)
     """What `waits` has worked out lately, and until when it holds."""
     journal: Journal = field(default_factory=Journal)
@@ -357,11 +356,6 @@ class Job:
         return self.generation is not None or bool(self.newcomers or self.spares)
 
     @property
-    def is_busy(self) -> bool:
-        """In use, or about to be: its stored generation is being opened."""
-        return self.in_use or (bool(self.unfinished) and self.record.is_running)
-
-    @property
     def generation_number(self) -> int:
         """Of the latest one, or 0."""
         return self.record.roster.number if self.record.roster else 0
@@ -372,31 +366,8 @@ class Job:
         seats = len(self.generation.seats) if self.generation else 0
         return seats + len(self.newcomers) + len(self.spares)
 
-    def do(self, steps: Steps[None]) -> None:
-        """Begin work that grows with the job. In a huge one, the caller goes on before its end."""
-        if advance(steps, self.timing.step_budget):
-            self.unfinished.append(steps)
-
-    def carry_on(self) -> None:
-        steps = self.unfinished.popleft()
-        if advance(steps, self.timing.step_budget):
-            self.unfinished.appendleft(steps)
-        elif not self.unfinished:
-            self.sends_due = len(self.effects.sends)
-
     def take_effects(self) -> Effects:
-        """Answers wait for their event's end, so that a request's grants leave as one message.
-
-        A great many then leave a share at a time.
-        """
-        taken, sends = self.effects, self.effects.sends
-        due = self.sends_due if self.unfinished else len(sends)
-        count = min(due, self.timing.step_budget)
-        self.effects, self.sends_due = Effects(sends=sends), due - count
-        taken.sends = sends[:count]
-        del sends[:count]
-        if sends and not self.unfinished:  # An empty step brings the job back here.
-            self.unfinished.append(cost for cost in (0,))
+        taken, self.effects = self.effects, Effects()
         return taken
 
     def write(self, write: Write) -> None:

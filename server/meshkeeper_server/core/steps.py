@@ -1,8 +1,9 @@
-"""Work that can be put down and taken up again.
+"""Lets the search for a hang pause, and go on at the next tick.
 
-One look at every rank of a huge job takes a second, for which the coordinator would answer nobody.
-So such work is a generator. It yields a rough cost, in microseconds, of what it has just done, and
-whoever runs it stops when a budget is spent.
+The search waits for workers to answer its probes, and looks at every rank of a job, which takes too
+long to do in one go. So it is a generator. It yields a rough cost, in microseconds, of what it has
+just done, and whoever runs it stops when a budget is spent. The job goes on meanwhile, so the
+search changes none of the state that the core's decisions rest on.
 """
 
 from __future__ import annotations
@@ -24,24 +25,13 @@ SEND_COST = 15
 _PIECE = 1024
 
 
-def advance(steps: Steps[None], budget: int) -> bool:
-    """Spend the budget. Returns whether there may be more to do."""
-    spent = 0
-    for cost in steps:
-        spent += cost
-        if spent >= budget:
-            return True
-    return False
-
-
-def share_of(steps: Steps[None]) -> Steps[bool]:
-    """Do one tick's share, itself in steps. Returns whether there may be more to do."""
+def run_for_a_tick(steps: Steps[None]) -> bool:
+    """Spend one tick's budget. Returns whether there may be more to do."""
     spent = 0
     for cost in steps:
         spent += cost
         if spent >= TICK_BUDGET:
             return True
-        yield cost
     return False
 
 
@@ -77,14 +67,6 @@ def collect(items: Iterable[Item]) -> Steps[tuple[Item, ...]]:
         collected += piece
         yield len(piece)
     return tuple(collected)
-
-
-def set_of(items: Iterable[Item]) -> Steps[set[Item]]:
-    found: set[Item] = set()
-    for piece in pieces(items):
-        found.update(piece)
-        yield len(piece)
-    return found
 
 
 def ordered(items: Iterable[Item], key: Callable[[Item], Any]) -> Steps[Iterator[Item]]:

@@ -84,7 +84,7 @@ def _plan(term: Term, jobs: Iterable[JobRecord]) -> Steps[_Plan]:
         job.activity = Activity(job.is_running, term.now())
         if stored := term.core.records.get(job.name):
             plan.stored.append(job)
-            merge, is_busy = Merge(job, stored), term.core.view(job.name, term.now()).is_busy
+            merge, is_busy = Merge(job, stored), term.core.view(job.name, term.now()).in_use
             if not (yield from merge.is_alike()):
                 if is_busy and (yield from merge.work_out()):
                     plan.merges[job.name] = merge

@@ -31,7 +31,7 @@ async def _expire(term: Term, seconds: float, names: Iterable[str]) -> None:
     now, expired = term.now(), []
     for record in filter(None, map(term.core.records.get, names)):
         is_old = record.activity and now - record.activity.at > seconds
-        if is_old and not term.core.view(record.name, now).is_busy:
+        if is_old and not term.core.view(record.name, now).in_use:
             term.core.delete_job(record.name, now)
             expired.append(record.name)
     await (term.settled(set(expired)) if expired else asyncio.sleep(0))

@@ -107,21 +107,13 @@ class Term:
         while not (self._over or names.isdisjoint(self.core.unfinished)):
             await asyncio.sleep(_TICK_SECONDS / 10)
 
-    async def work_out_waits(self, name: str) -> None:
-        await self.at_rest([name])
-        self.core.work_out_waits(name, self.now())
-        self._flush()
-        await self.at_rest([name])
-
-    async def read(
-        self, names: Iterable[str], steps_for: Callable[[Job], Steps[Result]]
-    ) -> list[Result]:
+    async def read(self, names: Iterable[str], steps_for: Callable[[Job], Result]) -> list[Result]:
         """A job that has gone before its turn is left out."""
 
         def steps() -> Steps[list[Result]]:
             results = []
             for name in filter(self.core.knows, names):
-                results.append((yield from steps_for(self.core.view(name, self.now()))))
+                results.append(steps_for(self.core.view(name, self.now())))
                 yield 30
             return results
 
@@ -214,11 +206,10 @@ class Term:
             _end((stream for stream, _, _ in sends), "this coordinator's lease has run out")
 
     async def _tick(self) -> None:
-        has_more = False
         while True:
-            await asyncio.sleep(0 if has_more else _TICK_SECONDS)
+            await asyncio.sleep(_TICK_SECONDS)
             behind = self.intake.jobs_behind
-            has_more = self.core.on_tick(self.now(), behind)
+            self.core.on_tick(self.now(), behind)
             self._pacer.on_tick(self.now(), bool(behind))
             self._flush()
 

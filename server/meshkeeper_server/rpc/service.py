@@ -26,7 +26,6 @@ from ..core.garbage import drop_frames
 from ..core.state import Job
 from ..core.status import timeline
 from ..core.status.snapshot import status_of
-from ..core.steps import Steps
 from ..leader import backup, records
 from ..leader.fairness import with_pauses
 from ..leader.isolation import Calls
@@ -127,7 +126,7 @@ class Service:
     async def ListLinks(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             names = await _jobs_to_list(request, term, caller)
-            linked = await with_pauses(term.core.with_links(names))
+            linked = term.core.with_links(names)
             links = term.core.links_of(filter(term.core.knows, linked), term.now(), caller.scope)
             await term.settled({request.job} if request.job else caller.scope)
             items = map(views.link, links)
@@ -151,7 +150,6 @@ class Service:
     async def DescribeJob(self, request: pb.NameRequest, context: Context) -> pb.JobDescription:
         async with self._call(context) as (term, caller):
             name = caller.require(check_job_name(request.name))
-            await term.work_out_waits(name)
             links = term.core.links_of([name], term.now(), caller.scope)
             (status,) = await term.read([name], partial(status_of, with_waits=True))
             await term.settled({name})
@@ -234,7 +232,7 @@ class Service:
         self,
         request: pb.ListRequest,
         context: Context,
-        items: Callable[[Job], Steps[Iterable[Item]]],
+        items: Callable[[Job], Iterable[Item]],
         page_of: Callable[[list[Item]], Message],
     ) -> None:
         async with self._call(context) as (term, caller):

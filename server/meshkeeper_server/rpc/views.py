@@ -15,15 +15,14 @@ from ..core.facts.lifecycle import Presence
 from ..core.facts.link_status import LinkStatus
 from ..core.state import Job, Worker
 from ..core.status.snapshot import status_of, workers_of
-from ..core.steps import Steps, ordered
 from ..core.wording import lines
 from ..core.wording import links as link_wording
 
 _BLOCKS_COMPARED = 8
 
 
-def summaries(job: Job) -> Steps[list[pb.JobSummary]]:
-    return [summary((yield from status_of(job)))]
+def summaries(job: Job) -> list[pb.JobSummary]:
+    return [summary(status_of(job))]
 
 
 def summary(status: JobStatus) -> pb.JobSummary:
@@ -71,21 +70,21 @@ def link(status: LinkStatus) -> pb.LinkSummary:
     )
 
 
-def meshes(job: Job) -> Steps[Iterator[pb.MeshVersion]]:
+def meshes(job: Job) -> Iterator[pb.MeshVersion]:
     return _by_name(job.record.meshes)
 
 
-def pins(job: Job) -> Steps[Iterator[pb.MeshVersion]]:
+def pins(job: Job) -> Iterator[pb.MeshVersion]:
     return _by_name(job.record.pins)
 
 
-def _by_name(versions: Mapping[str, MeshVersion]) -> Steps[Iterator[pb.MeshVersion]]:
-    listed = yield from ordered(versions.values(), lambda version: version.mesh.name)
+def _by_name(versions: Mapping[str, MeshVersion]) -> Iterator[pb.MeshVersion]:
+    listed = sorted(versions.values(), key=lambda version: version.mesh.name)
     return map(codec.write_mesh_version, listed)
 
 
-def groups(job: Job) -> Steps[Iterator[pb.GroupSummary]]:
-    tags = yield from ordered(job.record.tags.values(), _by_ranks)
+def groups(job: Job) -> Iterator[pb.GroupSummary]:
+    tags = sorted(job.record.tags.values(), key=_by_ranks)
     return (_group(job, tag) for tag in tags)
 
 
@@ -107,8 +106,8 @@ def _group(job: Job, tag: Tag) -> pb.GroupSummary:
     )
 
 
-def workers(job: Job) -> Steps[Iterator[pb.WorkerSummary]]:
-    return map(worker_summary, (yield from workers_of(job)))
+def workers(job: Job) -> Iterator[pb.WorkerSummary]:
+    return map(worker_summary, workers_of(job))
 
 
 def worker_summary(worker: Worker) -> pb.WorkerSummary:

@@ -10,7 +10,6 @@ from meshkeeper_proto.protocol import messages as m
 from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.state import Stream, Timing
 from meshkeeper_server.core.status.snapshot import status_of
-from meshkeeper_server.core.steps import finish
 from meshkeeper_server.leader import records
 
 
@@ -39,12 +38,6 @@ class Story:
         self.inboxes = defaultdict(list)
 
     def settle(self):
-        self.take_effects()
-        while self.core.unfinished:
-            self.core.carry_on(min(self.core.unfinished), self.now)
-            self.take_effects()
-
-    def take_effects(self):
         for job, effects in self.core.take_effects().items():
             batch = records.encode({job: effects.writes})
             for key in [key for key in self.disk if batch.drop and key.startswith(batch.drop)]:
@@ -83,7 +76,7 @@ class Story:
         return self.core.view(name, self.now)
 
     def status(self, name="job-42"):
-        return finish(status_of(self.job(name), with_waits=True))
+        return status_of(self.job(name), with_waits=True)
 
 
 class Actor:

@@ -1,11 +1,8 @@
-import random
-
 import pytest
 
 from meshkeeper_proto.errors import QuotaExceededError
 from meshkeeper_proto.model.mesh import Template
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_server.core import steps
 from meshkeeper_server.core.state import Quota
 from meshkeeper_server.leader import records
 from tests.server.core.story import group, mesh
@@ -114,25 +111,6 @@ def test_stored_bytes_follow_the_store_and_stop_what_is_new(story):
     story.core.delete_job("a", story.now)
     story.settle()
     story.join(1, "b")
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_jobs_may_change_while_they_are_first_counted(story, monkeypatch, seed):
-    monkeypatch.setattr(steps, "_PIECE", 2)
-    chance, names = random.Random(seed), [f"job-{n}" for n in range(20)]
-    story.apply(*(mesh(name, dp=1) for name in names[::2]))
-    quotas = [Quota(frozenset(chance.sample(names, 12)), meshes=0) for _ in range(3)]
-    for quota in quotas:
-        for step, _ in enumerate(story.core.count_usage(quota)):
-            if (job := chance.choice(names)) in story.core.records and chance.random() < 0.5:
-                story.core.delete_job(job, story.now)
-                story.settle()
-            else:
-                story.apply(mesh(f"{job}/{step}", dp=1))
-    for quota in quotas:
-        used = sum(len(r.meshes) for name, r in story.core.records.items() if name in quota.scope)
-        with pytest.raises(QuotaExceededError, match=f"its jobs have {used} meshes"):
-            story.core.apply([mesh(f"{min(quota.scope)}/more", dp=1)], story.now, quota)
 
 
 def test_a_check_looks_at_no_other_job(story):

@@ -11,18 +11,16 @@ from collections import Counter
 
 import pytest
 
-from meshkeeper_proto.errors import MeshkeeperError, MeshNotFoundError
+from meshkeeper_proto.errors import MeshNotFoundError
 from meshkeeper_proto.limits import MAX_WORLD_SIZE
 from meshkeeper_proto.model import identity as identities
 from meshkeeper_proto.model import ranks as rank_lists
 from meshkeeper_proto.model.mesh import Dim, Mesh
-from meshkeeper_proto.protocol import codec, wire
+from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.bundles import bundle
-from meshkeeper_proto.protocol.links import LinkPhase, LinkState
 from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
-from meshkeeper_server.core import remains
 from meshkeeper_server.core.catalog import names
 from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.durable import Tag
@@ -30,7 +28,6 @@ from meshkeeper_server.core.state import Timing
 from meshkeeper_server.leader import fairness, parsing, records
 from meshkeeper_server.leader.intake import Intake
 from meshkeeper_server.leader.streams import Pacer, WorkStream
-from tests.server.core.links.test_board import PAIR
 from tests.server.core.story import Story, mesh
 from tests.support.streams import identity
 
@@ -239,88 +236,6 @@ def test_a_shuffled_list_is_stored_beside_the_loop_and_in_pieces():
     assert max(map(len, ranks.encoded)) < sent.ByteSize() / 4
     assert codec.write_ranks(ranks) == sent
     assert records.are_costly({"job": [Tag(identities.Identity(ranks, "gloo"), "tag", "", "")]})
-
-
-def test_a_report_of_many_groups_is_taken_in_steps():
-    async def story(door):
-        stream, steps = await door.join("small", 1), [0]
-        job = door.core.active["small"]
-        door.on_change = lambda: steps.append(len(job.generation.groups))
-        held = (identity((0, [], []), lane=str(lane)) for lane in range(600))
-        states = [pb.GroupState(identity=each, consumed=1, phase=pb.PHASE_LIVE) for each in held]
-        await door.send(stream, pb.WorkerMessage(worker=1, report=pb.Report(groups=states, hits=5)))
-        assert (steps[-1], job.history.hits) == (600, 5)
-        assert max(after - before for before, after in itertools.pairwise(steps)) < 100
-
-    asyncio.run(story(Door()))
-
-
-def test_a_request_for_a_link_leaves_the_other_job_s_event_in_steps():
-    async def story(door):
-        engine, steps = await door.join("engine", 1), []
-        batch = pb.WorkerBatch(messages=[hello("trainer", rank, 3000) for rank in range(3000)])
-        await door.intake.receive(door.stream(), batch.SerializeToString())
-        door.core.take_effects()
-        trainer = door.core.active["trainer"]
-        door.on_change = lambda: steps.append(len(trainer.newcomers))
-        asking = pb.WorkerMessage()
-        wire.write_from_worker(1, LinkState(PAIR, 1, LinkPhase.ASKING, "", "hub:1"), asking)
-        await door.intake.receive(engine, pb.WorkerBatch(messages=[asking]).SerializeToString())
-        assert len(set(steps)) > 10
-
-    asyncio.run(story(Door()))
-
-
-def test_a_hello_from_a_huge_generation_that_the_store_has_lost_opens_it_in_steps():
-    async def story(door):
-        door.core.apply([mesh(dp=-1)], 0.0)
-        door.core.take_effects()
-        steps = []
-
-        def try_to_delete():
-            with pytest.raises(MeshkeeperError, match="job-42") as refused:
-                door.core.delete_job("job-42", 0.0)
-            steps.append(refused)
-
-        door.on_change = try_to_delete
-        returning = hello("job-42", 7, 30_000, generation="lost", generation_number=3)
-        returning.hello.ClearField("join")
-        await door.send(stream := door.stream(), returning)
-        seats = door.core.active["job-42"].generation.seats
-        assert (len(seats), seats[7].stream) == (30_000, stream)
-        assert len(steps) > 30
-
-    asyncio.run(story(Door()))
-
-
-def test_a_stream_that_ends_while_its_job_forms_waits_for_its_turn():
-    async def story(door):
-        many, last = door.stream(), door.stream()
-        await door.send(many, *(hello("large", rank, 3000) for rank in range(2999)))
-        batch = pb.WorkerBatch(messages=[hello("large", 2999, 3000)])
-        await door.intake.receive(last, batch.SerializeToString())
-        door.core.take_effects()
-        door.intake.close(last)
-        assert door.core.is_unfinished("large")
-        while last.workers:
-            await asyncio.sleep(0)
-        assert list(door.core.active["large"].generation.disconnected) == [2999]
-
-    asyncio.run(story(Door()))
-
-
-def test_the_workers_of_a_crowded_stream_depart_in_steps():
-    async def story(door):
-        stream = await door.join("large", 3000)
-        away, counts = door.core.active["large"].generation.disconnected, [0]
-        door.on_change = lambda: counts.append(len(away))
-        door.intake.close(stream)
-        while stream.workers:
-            await asyncio.sleep(0)
-        assert counts[-1] == 3000
-        assert max(after - before for before, after in itertools.pairwise(counts)) < 300
-
-    asyncio.run(story(Door()))
 
 
 def test_stored_meshes_are_not_expanded_by_a_new_leader(work):
@@ -537,41 +452,9 @@ def test_a_worker_is_not_lost_while_its_jobs_messages_wait():
     assert not story.job().generation.seats[1].alive
 
 
-def test_jobs_that_lose_their_workers_together_end_a_few_at_a_time():
-    async def story(door):
-        stream = door.stream()
-        await door.send(stream, *(hello(f"job-{n}", worker=n + 1) for n in range(200)))
-        door.intake.close(stream)
-        door.core.take_effects()
-        running = [200]
-        for now in range(1, 10):
-            has_more = True
-            while has_more:
-                has_more = door.core.on_tick(now / 2)
-                door.core.take_effects()
-                running.append(len(door.core.active))
-        assert running[-1] == 0
-        assert max(before - after for before, after in itertools.pairwise(running)) == 16
-
-    asyncio.run(story(Door()))
-
-
-def test_a_deleted_jobs_meshes_are_freed_in_pieces():
-    story, count = Story(), 3 * remains._PIECES_PER_TICK
-    story.core.apply([Mesh(f"job/{n}", (Dim("dp", -1),)) for n in range(count)], story.now)
-    story.wait(0.1)
-    meshes = story.core.records["job"].meshes
-    story.core.delete_job("job", story.now)
-    left = []
-    for _ in range(3):
-        story.core.on_tick(story.now)
-        left.append(len(meshes))
-    assert left == [count * 2 // 3, count // 3, 0]
-
-
-def test_a_huge_job_is_freed_in_pieces_without_the_collector():
+def test_a_job_that_ends_is_freed_without_the_collector():
     story = Story()
-    workers = [story.worker(rank, 3 * remains._PIECES_PER_TICK) for rank in range(12_288)]
+    workers = [story.worker(rank, 2048) for rank in range(2048)]
     for worker in workers:
         worker.join()
     story.wait(0.3)
@@ -580,13 +463,10 @@ def test_a_huge_job_is_freed_in_pieces_without_the_collector():
         for worker in workers:
             story.core.on_message(worker.stream, worker.id, m.Goodbye(), story.now)
         story.inboxes.clear()
-        freed = []
-        for _ in range(10):
-            before = sys.getallocatedblocks()
-            story.wait(0.1)
-            freed.append(before - sys.getallocatedblocks())
+        before = sys.getallocatedblocks()
+        story.wait(0.3)
+        freed = before - sys.getallocatedblocks()
     finally:
         gc.enable()
     assert story.core.worker_count == 0
-    assert sum(freed) > 2 * len(workers)
-    assert max(freed) < sum(freed) * 0.6
+    assert freed > 2 * len(workers)

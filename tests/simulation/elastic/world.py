@@ -62,7 +62,7 @@ class World:
             via_wire=random.random() < 0.1,
         )
         self.clock, self.trace = Clock(), None
-        self.leader, self.referee = Leader(self, in_steps=seed % 3 == 2), Referee(self)
+        self.leader, self.referee = Leader(self), Referee(self)
         self.launcher = self.referee  # The leader tells it of each stored roster.
         self.workers, self.peers = {}, {}
         self.disturbed = self.is_over = False

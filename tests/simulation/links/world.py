@@ -39,7 +39,7 @@ class LinkWorld:
         self.numbers, self.hubs, self.paused = itertools.count(1), {}, set()
         self.referee, self.leader, self.launcher = (
             LinkReferee(self),
-            Leader(self, in_steps=seed % 3 == 2),
+            Leader(self),
             self,
         )
         names = ["trainer", "engine", "scorer"][: choice((2, 3))]

@@ -9,7 +9,6 @@ from meshkeeper_proto.protocol.messages import Acquire, MeshReply, MeshRequest
 from ..durable import Activity, Pin, PutMesh
 from ..groups import grants
 from ..state import Fault, Generation, Job, Worker
-from ..steps import SEND_COST, Steps
 from ..wording import errors
 from ..wording import templates as template_wording
 from .quotas import Ledger
@@ -76,7 +75,7 @@ def on_request(
         generation.pinned_by[request.name] = worker.claim, request.site
     if request.wants:
         acquire = Acquire(request.request, request.wants, request.name, request.site, request.turn)
-        job.do(grants.on_acquire(job, generation, worker, acquire))
+        grants.on_acquire(job, generation, worker, acquire)
     else:
         job.send(worker, MeshReply(request.request, stored))
 
@@ -104,15 +103,14 @@ def _conflict(
     key = (request.name, request.turn)
     generation.conflicts = {k: f for k, f in generation.conflicts.items() if job.now < f.until}
     generation.conflicts[key] = Fault(error, job.now + grants.FAULT_SECONDS)
-    job.do(_fail_waiters(job, generation, key, error))
+    _fail_waiters(job, generation, key, error)
     return error
 
 
 def _fail_waiters(
     job: Job, generation: Generation, key: tuple[str, int], error: MeshConflictError
-) -> Steps[None]:
-    for group in (yield from generation.awaited()):
+) -> None:
+    for group in generation.awaited():
         for waiter in list(group.waiting.values()):
             if waiter.request and (waiter.request.mesh, waiter.request.turn) == key:
                 grants.fail(job, waiter, error)
-            yield SEND_COST

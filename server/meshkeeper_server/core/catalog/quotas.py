@@ -10,7 +10,7 @@ date as jobs change, and a check reads only those and its own job.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -20,7 +20,6 @@ from meshkeeper_proto.protocol.messages import Acquire
 
 from ..durable import JobRecord, size_of_mesh
 from ..state import Job, Quota, Worker
-from ..steps import Steps, finish, pieces
 from ..wording import quotas as wording
 
 # Only one of a job's launches can run, and there may be a lobby for each of its workers.
@@ -53,8 +52,6 @@ class Ledger:
         """Of the jobs in these scopes, and of others that have changed since one was counted."""
         self._totals: dict[Container[str], list[int]] = {}
         """By a token's scope, in the order of `Usage`."""
-        self._uncounted: dict[Container[str], Iterator[list[str]]] = {}
-        """The names that a scope's totals may still lack."""
 
     def note(self, job: Job) -> None:
         """Call it after a job has changed."""
@@ -63,19 +60,7 @@ class Ledger:
 
     def start_afresh(self) -> None:
         """In place of a `note` for each of many jobs."""
-        self._shares, self._totals, self._uncounted = {}, {}, {}
-
-    def count(self, scope: Container[str]) -> Steps[None]:
-        """Look at every job, once for a scope. A check does what is left of this in one step."""
-        while True:
-            if scope not in self._totals:
-                self._totals[scope] = list(_NOTHING)
-                self._uncounted[scope] = pieces([*self._shares, *self._active, *self._records])
-            if not (names := next(self._uncounted[scope], None)):
-                return
-            for name in filter(scope.__contains__, names):
-                self._enter(name, self._totals[scope])
-            yield 4 * len(names)
+        self._shares, self._totals = {}, {}
 
     def admit_launch(self, job: Job, worker: Worker) -> None:
         """For a worker that is about to enter a lobby."""
@@ -124,7 +109,12 @@ class Ledger:
                 raise wording.exceeded(what, name, limit, used, needed)
 
     def _totals_of(self, scope: Container[str]) -> list[int]:
-        finish(self.count(scope))
+        """The first call for a scope looks at every job. After that, `note` keeps them current."""
+        if scope not in self._totals:
+            totals = self._totals[scope] = list(_NOTHING)
+            for name in [*self._shares, *self._active, *self._records]:
+                if name in scope:
+                    self._enter(name, totals)
         return self._totals[scope]
 
     def _enter(self, name: str, totals: list[int]) -> None:

@@ -23,7 +23,6 @@ from meshkeeper_proto.protocol.messages import Acquire, Failure, Grant, GroupSta
 from ..durable import Tag
 from ..events import EventKind
 from ..state import Failed, Fault, Generation, Group, Job, Request, Worker
-from ..steps import SEND_COST, Steps
 from ..wording import errors
 from .members import members_of
 
@@ -66,7 +65,7 @@ def _group_for(
     return group
 
 
-def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquire) -> Steps[None]:
+def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquire) -> None:
     """Take a request whose groups have passed `check_wants`."""
     if worker.failed and worker.failed.request == acquire.request:
         # Sent again over a new connection, because the answer was lost.
@@ -79,35 +78,31 @@ def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquir
     worker.failed = None
     for group, consumed in zip(wants, counts, strict=True):
         if consumed > group.granted:
-            yield from _learn(job, generation, group, consumed)
+            _learn(job, generation, group, consumed)
     worker.request = Request(
         acquire.request, wants, counts, acquire.mesh, acquire.turn, acquire.site, job.now
     )
     if conflict := generation.conflict(acquire.mesh, acquire.turn, job.now):
         fail(job, worker, conflict)
     else:
-        yield from _advance(job, generation, [worker])
+        _advance(job, generation, [worker])
 
 
-def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState) -> Steps[Group]:
+def on_state(job: Job, generation: Generation, worker: Worker, state: GroupState) -> Group:
     """Record a worker's report on its latest instance of a group."""
     group = generation.groups.get(state.identity.key)
     before = worker.groups.get(group) if group else None
     if group is None or before is None:
         check_wants(generation, worker, [state.identity])
-        is_new = group is None
         group = _group_for(job, generation, state.identity)
-        yield is_new * (30 + len(group.members) // 4)
     if before and state.consumed < before[0]:
         return group  # The report was sent before a newer grant arrived.
     set_phase(generation, worker, group, (state.consumed, state.phase))
     error = errors.build_failed(worker.claim, state) if state.phase is _FAILED else None
     if state.consumed > group.granted:
-        yield from _learn(job, generation, group, state.consumed, is_spoiled=error is not None)
+        _learn(job, generation, group, state.consumed, is_spoiled=error is not None)
     if error and state.consumed == group.granted:
-        yield from spoil(
-            job, generation, group, group.doubt.error if group.doubt else error, worker
-        )
+        spoil(job, generation, group, group.doubt.error if group.doubt else error, worker)
     elif group.spoiled:
         _tell_spoiled(job, generation, worker, group)
     elif group.doubt:  # The notice may have been lost with a connection.
@@ -141,7 +136,7 @@ def set_phase(
 
 def spoil(
     job: Job, generation: Generation, group: Group, error: MeshkeeperError, *reporters: Worker
-) -> Steps[None]:
+) -> None:
     """Mark the latest instance as failed for all members, and stop those still building it."""
     if group.spoiled is None:
         group.spoiled = error
@@ -154,10 +149,9 @@ def spoil(
             # The rest of its request would only stand in the way of a quicker member's retry.
             if worker.request and worker.groups.get(group) in unfinished:
                 fail(job, worker, error)
-            yield SEND_COST
 
 
-def doubt(job: Job, generation: Generation, group: Group, error: MeshkeeperError) -> Steps[None]:
+def doubt(job: Job, generation: Generation, group: Group, error: MeshkeeperError) -> None:
     """Let the builders stop waiting for a member that the coordinator can't reach.
 
     That member may reach its peers all the same, and then the group is good. So nothing is spoiled
@@ -171,7 +165,6 @@ def doubt(job: Job, generation: Generation, group: Group, error: MeshkeeperError
         if is_building and rank not in group.doubt.told:
             group.doubt.told.add(rank)
             job.send(worker, notice)
-        yield 2
 
 
 def cancel(worker: Worker) -> None:
@@ -188,7 +181,7 @@ def fail(job: Job, worker: Worker, error: MeshkeeperError) -> None:
     job.refuse(worker, request.id, error)
 
 
-def fail_together(job: Job, workers: Iterable[Worker], fault: Fault) -> Steps[None]:
+def fail_together(job: Job, workers: Iterable[Worker], fault: Fault) -> None:
     """Fail requests, and with them everyone who waits, or soon will, for what they listed."""
     stack = list(workers)
     while stack:
@@ -200,10 +193,9 @@ def fail_together(job: Job, workers: Iterable[Worker], fault: Fault) -> Steps[No
                     stack += group.waiting.values()
             fault.told.add(worker.claim.rank)
             fail(job, worker, fault.error)
-        yield SEND_COST
 
 
-def _advance(job: Job, generation: Generation, queue: list[Worker]) -> Steps[None]:
+def _advance(job: Job, generation: Generation, queue: list[Worker]) -> None:
     """Grant to each worker whatever heads its list and can be granted, and so on."""
     faulted: list[tuple[Worker, Fault]] = []
 
@@ -221,7 +213,6 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> Steps[Non
             job.effects.latencies["acquire"].append(job.now - request.since)
 
     while queue:
-        yield 2
         worker = queue.pop()
         request = worker.request
         assert request
@@ -242,10 +233,9 @@ def _advance(job: Job, generation: Generation, queue: list[Worker]) -> Steps[Non
             group.spoiled = group.fault = group.doubt = None
             for member in members.values():
                 grant(member, group, instance)
-                yield 6
 
     for worker, fault in faulted:
-        yield from fail_together(job, [worker], fault)
+        fail_together(job, [worker], fault)
     job.unreviewed = True
 
 
@@ -262,12 +252,12 @@ def _already_granted(group: Group, consumed: int) -> bool:
 
 def _learn(
     job: Job, generation: Generation, group: Group, granted: int, is_spoiled: bool = False
-) -> Steps[None]:
+) -> None:
     """A worker knows of an instance that an earlier leader granted."""
     group.granted, group.spoiled, group.doubt = granted, None, None
     if group.waiting and not is_spoiled:
         waiters, group.waiting = group.waiting, {}
-        yield from _advance(job, generation, list(reversed(waiters.values())))
+        _advance(job, generation, list(reversed(waiters.values())))
 
 
 def _tell_spoiled(job: Job, generation: Generation, worker: Worker, group: Group) -> None:

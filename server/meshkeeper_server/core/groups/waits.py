@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
@@ -18,7 +18,6 @@ from ..facts.job_status import (
     sample,
 )
 from ..state import Generation, Group, Job, Worker
-from ..steps import Steps, those
 
 Answer = TypeVar("Answer")
 
@@ -53,16 +52,16 @@ def _absentee(worker: Worker, group: Group | None) -> Absentee:
     return Absentee(worker.claim, worker.presence, worker.stage, ask_of(worker), gave_up_on, holds)
 
 
-def for_group(job: Job, generation: Generation, group: Group) -> Steps[GroupWait]:
-    return cached(job, group, len(group.members), _for_group(generation, group))
+def for_group(job: Job, generation: Generation, group: Group) -> GroupWait:
+    return cached(job, group, len(group.members), lambda: _for_group(generation, group))
 
 
-def _for_group(generation: Generation, group: Group) -> Steps[GroupWait]:
-    missing = (yield from _missing_members(generation, group)) or (
-        yield from those(_members(generation, group), lambda w: w.claim.rank not in group.waiting)
-    )
-    behind = yield from _root_causes(generation, group, missing)
-    idle = yield from those(missing, lambda worker: _awaited(worker) is None)
+def _for_group(generation: Generation, group: Group) -> GroupWait:
+    missing = _missing_members(generation, group) or [
+        w for w in _members(generation, group) if w.claim.rank not in group.waiting
+    ]
+    behind = _root_causes(generation, group, missing)
+    idle = [worker for worker in missing if _awaited(worker) is None]
     return GroupWait(
         group.identity,
         first_ask(group),
@@ -76,31 +75,29 @@ def _members(generation: Generation, group: Group) -> Iterable[Worker]:
     return map(generation.seats.__getitem__, group.members)
 
 
-def _missing_members(generation: Generation, group: Group) -> Steps[list[Worker]]:
+def _missing_members(generation: Generation, group: Group) -> list[Worker]:
     """Leaves out those who asked and gave up: they aren't the cause."""
 
     def is_missing(worker: Worker) -> bool:
         gave_up = worker.failed and worker.failed.groups[0] is group
         return not gave_up and worker.claim.rank not in group.waiting
 
-    return those(_members(generation, group), is_missing)
+    return list(filter(is_missing, _members(generation, group)))
 
 
 def _root_causes(
     generation: Generation, group: Group, missing: Sequence[Worker]
-) -> Steps[dict[Worker, Group]]:
+) -> dict[Worker, Group]:
     """Follow members that wait for other groups, to the workers who hold those groups up."""
     seen_groups, seen_workers = {group}, set(missing)
     queue = deque(missing)
     found: dict[Worker, Group] = {}
     while queue and len(found) < MAX_RANKS_PER_ERROR and len(seen_groups) < _MOST_GROUPS_FOLLOWED:
-        yield 1
         awaited = _awaited(queue.popleft())
         if awaited is None or awaited in seen_groups:
             continue
         seen_groups.add(awaited)
-        for worker in (yield from _missing_members(generation, awaited)):
-            yield 1
+        for worker in _missing_members(generation, awaited):
             if worker not in seen_workers:
                 seen_workers.add(worker)
                 queue.append(worker)
@@ -115,13 +112,13 @@ def _awaited(worker: Worker) -> Group | None:
     return worker.failed.groups[0] if worker.failed else None
 
 
-def cached(job: Job, key: object, ranks: int, work_out: Steps[Answer]) -> Steps[Answer]:
+def cached(job: Job, key: object, ranks: int, work_out: Callable[[], Answer]) -> Answer:
     """Every waiter of a huge group asks the same, and each answer takes a look at all of them."""
     if ranks < 256:
-        return (yield from work_out)
+        return work_out()
     known = job.recent_waits.get(key)
     if known is None or job.now >= known[0]:
-        found = yield from work_out
+        found = work_out()
         job.recent_waits = {k: v for k, v in job.recent_waits.items() if v[0] > job.now}
         known = job.recent_waits[key] = (job.now + ranks * _SECONDS_CACHED_PER_RANK, found)
     answer: Answer = known[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.limits import MAX_LINKS_PER_WORKER
@@ -46,26 +46,23 @@ class LinkBoard:
         (keys.discard if state.phase.is_final else keys.add)(key)
         _route(jobs, self._links.setdefault(key, Link()), party)
 
-    def on_tick(self, jobs: Directory, is_busy: Callable[[str], bool]) -> None:
-        """A link is left for a later tick while one of its jobs is in the middle of an event."""
+    def on_tick(self, jobs: Directory) -> None:
         if jobs.now < self._next_review:
             return
         self._next_review = jobs.now + _REVIEW_SECONDS
         self._keys = {}
         for key, link in list(self._links.items()):
-            can_review = not (link.definition and any(map(is_busy, link.definition.jobs)))
             try:
-                if can_review:
-                    if link.instance:
-                        standing.review(jobs, link, link.instance)
-                    forming.review(jobs, link)
+                if link.instance:
+                    standing.review(jobs, link, link.instance)
+                forming.review(jobs, link)
             except Exception as bug:
                 _start_afresh(jobs, self._links.pop(key), bug)
                 continue
             parties = _parties(link)
             for party in parties:
                 self._keys.setdefault((party.member[0], party.worker), set()).add(key)
-            if can_review and not (link.fault or any(_is_there(jobs, party) for party in parties)):
+            if not (link.fault or any(_is_there(jobs, party) for party in parties)):
                 del self._links[key]
 
     def instance(self, key: str) -> Instance | None:

@@ -55,19 +55,8 @@ def follow(
     links: LinkBoard,
     watches: Watches,
 ) -> Steps[LinkedHang | None]:
-    """None unless the job has waited on a link for long, and somebody is to blame.
-
-    A huge generation that ends between two steps is taken apart. The search then begins anew.
-    """
-    while True:
-        follower = _Follower(job, scope, jobs, links, watches)
-        steps = follower.follow()
-        try:
-            while follower.is_whole():
-                yield next(steps)
-        except StopIteration as end:
-            hang: LinkedHang | None = end.value
-            return hang
+    """None unless the job has waited on a link for long, and somebody is to blame."""
+    return _Follower(job, scope, jobs, links, watches).follow()
 
 
 class _Follower:
@@ -89,9 +78,6 @@ class _Follower:
         """Likewise."""
         self._asked: dict[int, tuple[float, bool]] = {}
         """When, and whether for its stack too."""
-
-    def is_whole(self) -> bool:
-        return all(len(part.generation.seats) == part.size for part in self._parts.values())
 
     def follow(self) -> Steps[LinkedHang | None]:
         if not (yield from self._add_job(self._name)):
@@ -220,9 +206,6 @@ class _Follower:
             self._asked[number] = asked_at, stack
             if (seat := generation.seats[rank]).stream and seat.watched:
                 probe = Probe(generation.roster.id, _PROBE_ID, stack and self._may_see(name))
-                # Changing a job would first do all the rest of its current event, in one step.
-                while (job := self._jobs().find(name)) and job.unfinished:
-                    yield TICK_BUDGET
                 self._jobs().change(name).send(seat, probe)
                 awaited.append((name, rank))
             yield SEND_COST

@@ -15,7 +15,6 @@ from ..events import Event, EventKind
 from ..facts.job_status import SAMPLE_SIZE, JoinWait, Launch
 from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Lobby, Worker
-from ..steps import SEND_COST, Steps, collect, set_of, those
 from ..wording import errors
 from . import lobby_waits, roster
 
@@ -46,24 +45,22 @@ def leave(job: Job, worker: Worker) -> None:
     job.unreviewed = True
 
 
-def withdraw(job: Job, worker: Worker) -> Steps[None]:
+def withdraw(job: Job, worker: Worker) -> None:
     """End a join whose deadline has passed."""
     # Reviews are spaced out, so the roster may be complete. Then there is nobody to blame.
-    if (
-        yield from _form_if_complete(job, lobby_waits.lobby_of(job, worker))
-    ) and worker.join is None:
+    if (_form_if_complete(job, lobby_waits.lobby_of(job, worker))) and worker.join is None:
         return
     assert worker.join
-    wait = yield from lobby_waits.of_joiner(job, worker)
+    wait = lobby_waits.of_joiner(job, worker)
     if isinstance(wait, JoinWait):
         job.lobbies[worker.launch].gave_up.add(worker.claim.rank)
     error = errors.join_timed_out(job.name, job.now - worker.since, wait)
     job.refuse(worker, worker.join.request, error)
-    yield from _remember_lobby(job, worker.launch)
+    _remember_lobby(job, worker.launch)
     leave(job, worker)
 
 
-def _remember_lobby(job: Job, theirs: Launch) -> Steps[None]:
+def _remember_lobby(job: Job, theirs: Launch) -> None:
     """Keep a launch that is giving up in the errors of the launches that wait beside it.
 
     Ranks that were started with differing settings time out one after another. The last of them
@@ -72,26 +69,26 @@ def _remember_lobby(job: Job, theirs: Launch) -> Steps[None]:
     for ours, lobby in job.lobbies.items():
         seen = lobby.others_seen
         if ours != theirs and theirs not in seen and len(seen) < SAMPLE_SIZE:
-            seen[theirs] = replace((yield from lobby_waits.lobby_status(job, theirs)), gave_up=True)
+            seen[theirs] = replace(lobby_waits.lobby_status(job, theirs), gave_up=True)
 
 
-def review(job: Job) -> Steps[int]:
+def review(job: Job) -> int:
     """Form a generation if one is complete. Returns how many ranks it had to look at."""
     looked = 0
     for launch in job.lobbies:
-        if (yield from _form_if_complete(job, launch)):
+        if _form_if_complete(job, launch):
             return 0
         looked += launch.world_size * roster.may_be_complete(launch, job.lobbies)
     return looked
 
 
-def _form_if_complete(job: Job, launch: Launch) -> Steps[bool]:
+def _form_if_complete(job: Job, launch: Launch) -> bool:
     is_elastic = job.generation and job.generation.elastic and job.lobbies[launch].survivors
     if is_elastic or not roster.may_be_complete(launch, job.lobbies):
         return False
-    choice = yield from roster.choose(launch, job.lobbies, job.generation)
+    choice = roster.choose(launch, job.lobbies, job.generation)
     if choice.complete:
-        yield from form(job, launch, list(choice.workers))
+        form(job, launch, list(choice.workers))
     return choice.complete
 
 
@@ -128,33 +125,28 @@ def _went_on_without(latest: Roster, hello: Hello) -> bool:
     )
 
 
-def form(
-    job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Worker] = ()
-) -> Steps[None]:
+def form(job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Worker] = ()) -> None:
     """Start the next generation. `workers` are in the order of their new ranks."""
     old = job.generation
     continued = old if old and old.elastic and any(w.generation for w in workers) else None
-    formed = yield from _roster(job, launch, workers, left_over, continued)
+    formed = _roster(job, launch, workers, left_over, continued)
     for worker in left_over:
         leave(job, worker)
-        yield 2
     if old:
-        chosen = yield from set_of(workers)
+        chosen = set(workers)
         for seat in old.seats:
             if seat not in chosen:
                 _unseat(job, old, seat)
-            yield 2
     if not formed.recovered:
         job.write(DropPins())
     job.write(formed)
     job.write(Activity(True, job.now))
-    yield len(workers) // 8
-    yield from _note_formed(job, formed, workers, len(continued.seats if continued else workers))
+    _note_formed(job, formed, workers, len(continued.seats if continued else workers))
     generation = job.generation = Generation(formed, workers, elastic=continued is not None)
     generation.release = launch.release
     # Usually the whole lobby gets a seat, and then a huge one is not emptied claim by claim.
     lobby = job.lobbies.get(launch)
-    all_seated = lobby is not None and (yield from _seats_all(lobby, workers))
+    all_seated = lobby is not None and _seats_all(lobby, workers)
     if all_seated:
         del job.lobbies[launch]
         job.unreviewed = True
@@ -173,19 +165,17 @@ def form(
         worker.generation, worker.groups, worker.failed = generation, {}, None
         worker.stage, worker.offer = Stage.STARTING, None
         announce(job, worker, generation, join.request)
-        yield SEND_COST
     job.newcomers = dict(job.newcomers)  # An emptied table keeps its size.
     if old and formed.recovered:
-        held = yield from those(old.groups.values(), lambda group: group.live or group.orphaned)
+        held = [group for group in old.groups.values() if group.live or group.orphaned]
         keys = chain(old.inherited, (group.identity.key for group in held))
-        generation.inherited = yield from set_of(keys)
-    elif old:
-        job.ended = old
+        generation.inherited = set(keys)
 
 
-def _seats_all(lobby: Lobby, workers: Sequence[Worker]) -> Steps[bool]:
-    alone = (lobby.claims.get(rank) == [worker] for rank, worker in enumerate(workers))
-    return len(lobby.claims) == len(workers) and all((yield from collect(alone)))
+def _seats_all(lobby: Lobby, workers: Sequence[Worker]) -> bool:
+    return len(lobby.claims) == len(workers) and all(
+        lobby.claims.get(rank) == [worker] for rank, worker in enumerate(workers)
+    )
 
 
 def _roster(
@@ -194,16 +184,15 @@ def _roster(
     workers: Sequence[Worker],
     left_over: Sequence[Worker],
     continued: Generation | None,
-) -> Steps[Roster]:
+) -> Roster:
     """`continued` is the elastic generation that this one follows, if it does."""
     number = job.generation_number + 1
-    ids = yield from collect(worker.id for worker in workers)
-    hosts = yield from collect(worker.claim.host for worker in workers)
-    pids = yield from collect(worker.claim.pid for worker in workers)
-    recovering = yield from collect(worker.stage.is_recovering for worker in workers)
+    ids = tuple(worker.id for worker in workers)
+    hosts = tuple(worker.claim.host for worker in workers)
+    pids = tuple(worker.claim.pid for worker in workers)
+    recovering = tuple(worker.stage.is_recovering for worker in workers)
     # Workers' ids are random, so this is too, and the core needs no randomness of its own.
     digest = hashlib.sha256(struct.pack(f"<dQ{len(ids)}Q", job.now, number, *ids))
-    yield len(ids) // 8
     first = workers[0].join or workers[0].offer
     assert first
     formed = Roster(
@@ -219,8 +208,8 @@ def _roster(
     )
     if continued is None:
         return formed
-    size, seated = continued.roster.launch_size, (yield from set_of(ids))
-    earlier = yield from those(continued.roster.left_over, lambda id_: id_ not in seated)
+    size, seated = continued.roster.launch_size, set(ids)
+    earlier = [id_ for id_ in continued.roster.left_over if id_ not in seated]
     return replace(
         formed,
         recovered=True,
@@ -229,11 +218,11 @@ def _roster(
     )
 
 
-def _note_formed(job: Job, formed: Roster, workers: Sequence[Worker], old_size: int) -> Steps[None]:
+def _note_formed(job: Job, formed: Roster, workers: Sequence[Worker], old_size: int) -> None:
     if not formed.recovered:
         job.note(EventKind.FORMED, range(len(workers)))
         return
-    new_ranks = yield from those(range(len(workers)), lambda r: not workers[r].stage.is_parked)
+    new_ranks = [r for r in range(len(workers)) if not workers[r].stage.is_parked]
     if old_size != len(workers):
         job.history.resizes += 1
         sizes = old_size, len(workers)
@@ -244,7 +233,6 @@ def _note_formed(job: Job, formed: Roster, workers: Sequence[Worker], old_size: 
 
 
 def _unseat(job: Job, old: Generation, seat: Worker) -> None:
-    seat.generation = seat.request = seat.failed = None
-    seat.groups = {}
+    seat.leave_generation()
     if seat.alive and not seat.stream:
         job.note_loss(seat, old.disconnected[seat.claim.rank], replaced_at_once=True)

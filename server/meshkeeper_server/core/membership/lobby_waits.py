@@ -19,18 +19,15 @@ from ..facts.job_status import (
 )
 from ..groups.waits import absentees, cached, ranks_of
 from ..state import Job, Worker
-from ..steps import Steps, ascending, collect, those
 from . import roster
 
 
-def of_joiner(job: Job, worker: Worker) -> Steps[RankWait | JoinWait]:
+def of_joiner(job: Job, worker: Worker) -> RankWait | JoinWait:
     """What one worker in a lobby is waiting for."""
     launch = worker.launch
     if rival := _rival(job, worker):
-        return RankWait(
-            worker.claim, launch, rival.claim, (yield from _running_launch(job, launch))
-        )
-    return (yield from for_lobby(job, lobby_of(job, worker)))
+        return RankWait(worker.claim, launch, rival.claim, _running_launch(job, launch))
+    return for_lobby(job, lobby_of(job, worker))
 
 
 def lobby_of(job: Job, worker: Worker) -> Launch:
@@ -40,37 +37,35 @@ def lobby_of(job: Job, worker: Worker) -> Launch:
     return next(adopters, own)
 
 
-def for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
-    return cached(job, launch, launch.world_size, _for_lobby(job, launch))
+def for_lobby(job: Job, launch: Launch) -> JoinWait:
+    return cached(job, launch, launch.world_size, lambda: _for_lobby(job, launch))
 
 
-def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
+def _for_lobby(job: Job, launch: Launch) -> JoinWait:
     lobby, generation = job.lobbies[launch], job.generation
-    choice = yield from roster.choose(launch, job.lobbies, generation)
-    running = yield from _running_launch(job, launch)
-    holders = dict((yield from collect((seat.claim.rank, seat) for seat in choice.still_running)))
-    blocked = yield from those(choice.workers, lambda worker: worker.claim.rank in holders)
-    held = yield from collect((worker, holders[worker.claim.rank]) for worker in blocked)
+    choice = roster.choose(launch, job.lobbies, generation)
+    running = _running_launch(job, launch)
+    holders = dict(tuple((seat.claim.rank, seat) for seat in choice.still_running))
+    blocked = [worker for worker in choice.workers if worker.claim.rank in holders]
+    held = tuple((worker, holders[worker.claim.rank]) for worker in blocked)
     rivals = [*chain.from_iterable((*held, *choice.contested, *choice.split_nodes))]
     # Those who came and gave up aren't the cause, unless nothing else is.
-    missing = tuple((yield from those(choice.unclaimed, lambda rank: rank not in lobby.gave_up)))
+    missing = tuple([rank for rank in choice.unclaimed if rank not in lobby.gave_up])
     if not (missing or rivals or running):
         missing = tuple(choice.unclaimed)
     seats = generation.seats if generation else []
-    had_seats = yield from those(missing, lambda rank: rank < len(seats))
-    old_seats = yield from collect(map(seats.__getitem__, had_seats))
-    adopted = yield from those(choice.workers, lambda w: w.claim.rank not in lobby.claims)
+    had_seats = [rank for rank in missing if rank < len(seats)]
+    old_seats = tuple(map(seats.__getitem__, had_seats))
+    adopted = [w for w in choice.workers if w.claim.rank not in lobby.claims]
     taken_in = {launch, *(worker.launch for worker in adopted[:1])}
     others = [other for other in {**lobby.others_seen, **job.lobbies} if other not in taken_in]
     shown = []
     for other in others[:SAMPLE_SIZE]:
         is_there = other in job.lobbies
-        shown.append(
-            (yield from lobby_status(job, other)) if is_there else lobby.others_seen[other]
-        )
+        shown.append(lobby_status(job, other) if is_there else lobby.others_seen[other])
     culprits = running.ranks if running else missing or ranks_of(rivals or choice.still_running)
-    elastic = yield from those(choice.workers, lambda worker: worker.terms)
-    offers = yield from those(job.spares.values(), lambda worker: worker.offer)
+    elastic = [worker for worker in choice.workers if worker.terms]
+    offers = [worker for worker in job.spares.values() if worker.offer]
     return JoinWait(
         launch,
         first=next(iter(lobby.claims.values()))[0].claim,
@@ -89,7 +84,7 @@ def _for_lobby(job: Job, launch: Launch) -> Steps[JoinWait]:
     )
 
 
-def lobby_status(job: Job, launch: Launch) -> Steps[LaunchStatus]:
+def lobby_status(job: Job, launch: Launch) -> LaunchStatus:
     claims = job.lobbies[launch].claims
     return _launch_status(launch, (claimants[0] for claimants in claims.values()))
 
@@ -103,25 +98,25 @@ def _rival(job: Job, worker: Worker) -> Worker | None:
     return next((w for w in job.lobbies[worker.launch].claims[rank] if w is not worker), None)
 
 
-def _running_launch(job: Job, ours: Launch) -> Steps[LaunchStatus | None]:
+def _running_launch(job: Job, ours: Launch) -> LaunchStatus | None:
     """The live workers of the current generation, if they are known to be of another launch."""
     seats = job.generation.seats if job.generation else []
 
-    def find() -> Steps[LaunchStatus | None]:
-        live = yield from those(seats, roster.holds_its_rank)
+    def find() -> LaunchStatus | None:
+        live = list(filter(roster.holds_its_rank, seats))
         theirs = next((seat.launch for seat in live if seat.has_said_hello), ours)
         if ours in (theirs, theirs.without_id()):
             return None
-        return (yield from _launch_status(theirs, live))
+        return _launch_status(theirs, live)
 
-    return cached(job, ("running", ours), len(seats), find())
+    return cached(job, ("running", ours), len(seats), find)
 
 
-def _launch_status(launch: Launch, workers: Iterable[Worker]) -> Steps[LaunchStatus]:
-    claims = yield from collect(worker.claim for worker in workers)
-    hosts = dict.fromkeys((yield from collect(claim.host for claim in claims)))
-    ranks = yield from collect(claim.rank for claim in claims)
-    return LaunchStatus(launch, (yield from ascending(ranks)), sample(hosts, len(hosts)))
+def _launch_status(launch: Launch, workers: Iterable[Worker]) -> LaunchStatus:
+    claims = tuple(worker.claim for worker in workers)
+    hosts = dict.fromkeys(tuple(claim.host for claim in claims))
+    ranks = tuple(claim.rank for claim in claims)
+    return LaunchStatus(launch, tuple(sorted(ranks)), sample(hosts, len(hosts)))
 
 
 def _pairs(pairs: Sequence[tuple[Worker, Worker]]) -> Sample[tuple[Claim, Claim]]:

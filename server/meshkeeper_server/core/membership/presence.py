@@ -9,7 +9,6 @@ from ..events import Event, EventKind
 from ..facts.lifecycle import Change, Presence, Stage
 from ..groups import grants, waits
 from ..state import Generation, Job, Stream, Worker
-from ..steps import SEND_COST, Steps, every, finish, those
 from ..wording import errors
 from . import joining, recovery, resizing, spares
 
@@ -19,7 +18,7 @@ CROWD = 1024
 _SIDECAR_DELAY = 0.25
 
 
-def reopen(job: Job, roster: Roster) -> Steps[None]:
+def reopen(job: Job, roster: Roster) -> None:
     """Take up a stored generation. Its workers all look disconnected until they say Hello."""
     size = len(roster.workers)
     ids = roster.run_id, roster.launch_id
@@ -31,26 +30,25 @@ def reopen(job: Job, roster: Roster) -> Steps[None]:
         generation.seats.append(seat)
         if id_ == EVICTED_WORKER:
             evicted.append(seat)
-        yield 3
     job.generation = generation
     generation.be_patient(job.now + job.timing.takeover_grace)
     for seat in evicted:
         remove_evicted(job, generation, seat)
 
 
-def take_up(job: Job, worker_id: int, hello: Hello) -> Steps[None]:
+def _take_up(job: Job, worker_id: int, hello: Hello) -> None:
     """Open the generation that a worker has a seat in, if it isn't open."""
     roster = job.record.roster
     if _is_ahead_of_the_store(job, hello):
-        yield from _resume(job, hello)
+        _resume(job, hello)
     elif roster and not job.generation and _listed_rank(roster, worker_id, hello) is not None:
         job.write(Activity(True, job.now))
-        yield from reopen(job, roster)
+        reopen(job, roster)
 
 
-def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Steps[Worker | None]:
+def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Worker | None:
     """Attach a worker and take its state. Returns it if it now wants to enter a lobby."""
-    finish(take_up(job, worker_id, hello))
+    _take_up(job, worker_id, hello)
     worker = _find(job, worker_id, hello)
     if hello.epoch <= worker.epoch:
         return None
@@ -81,21 +79,20 @@ def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Steps[Wo
             joining.dismiss(job, worker, hello)
             return None
     else:
-        yield from _take_seat(job, generation, worker, hello)
+        _take_seat(job, generation, worker, hello)
     return worker if hello.join and (generation is None or worker.stage.is_parked) else None
 
 
-def on_report(job: Job, generation: Generation, worker: Worker, report: Report) -> Steps[None]:
+def on_report(job: Job, generation: Generation, worker: Worker, report: Report) -> None:
     if report.standing and worker.stage is Stage.STARTING:
         worker.stage = Stage.RUNNING
     job.history.hits += report.hits
     for state in report.groups:
-        group = yield from grants.on_state(job, generation, worker, state)
+        group = grants.on_state(job, generation, worker, state)
         if state.traffic:  # A new leader may hear of a recovery from a running worker first.
             recovery.begin(job, generation)
         if generation.recovery:
             recovery.note_traffic(generation.recovery, worker, group, state.traffic)
-        yield 4
     if generation.gone:
         job.unreviewed = True
 
@@ -139,7 +136,7 @@ def remove_evicted(job: Job, generation: Generation, seat: Worker) -> None:
     recovery.begin(job, generation)
 
 
-def expire(job: Job, generation: Generation) -> Steps[None]:
+def expire(job: Job, generation: Generation) -> None:
     """Declare lost the workers whose grace is over."""
     if job.now < generation.patient_until:
         return
@@ -148,38 +145,36 @@ def expire(job: Job, generation: Generation) -> Steps[None]:
         if job.now < since + job.timing.reconnect_grace:
             break
         overdue.append(generation.seats[rank])
-        yield 1
     for worker in overdue:
         _depart(job, generation, worker, Change.GRACE_OVER)
-        yield 10 + len(worker.groups)
 
 
-def review(job: Job, generation: Generation) -> Steps[int]:
+def review(job: Job, generation: Generation) -> int:
     """End the generation, or send it back to the lobby, if need be. Returns the ranks looked at."""
     gone = generation.gone
     is_empty = len(gone) == len(generation.seats)
-    if is_empty and (yield from every(gone.values(), lambda worker: not worker.alive)):
-        lost = yield from those(gone, lambda rank: gone[rank].presence is Presence.LOST)
-        job.generation, job.ended = None, generation
-        job.recent_waits = {}
+    if is_empty and all(not worker.alive for worker in gone.values()):
+        lost = [rank for rank in gone if gone[rank].presence is Presence.LOST]
+        job.generation, job.recent_waits = None, {}
         troubled = sorted({*lost, *generation.crashed})
         job.note(EventKind.ENDED if troubled else EventKind.FINISHED, troubled)
         job.write(Activity(False, job.now))
         # Workers that were only lost may be running still, or be restarted.
         outlook = Outlook.NOT_RUNNING if troubled else Outlook.FINISHED
-        yield from spares.on_end(job, generation, Outlook.FAILED if generation.crashed else outlook)
+        spares.on_end(job, generation, Outlook.FAILED if generation.crashed else outlook)
+        for seat in generation.seats:
+            seat.leave_generation()
     elif generation.roster.store_address and generation.broken is None:
-        yield from _check_default_group(job, generation)
+        _check_default_group(job, generation)
     return len(gone)
 
 
-def _check_default_group(job: Job, generation: Generation) -> Steps[None]:
-    if unfinished := (yield from those(generation.gone.values(), lambda w: not w.stage.has_stood)):
+def _check_default_group(job: Job, generation: Generation) -> None:
+    if unfinished := [w for w in generation.gone.values() if not w.stage.has_stood]:
         gone, culprits = waits.absentees(unfinished), waits.ranks_of(unfinished)
         generation.broken = errors.default_group_lost(job.name, gone, culprits)
         for worker in generation.seats:
             _tell_broken(job, generation, worker)
-            yield SEND_COST
 
 
 def _was_left_over(latest: Roster, worker_id: int, hello: Hello) -> bool:
@@ -201,7 +196,7 @@ def _is_ahead_of_the_store(job: Job, hello: Hello) -> bool:
     )
 
 
-def _resume(job: Job, hello: Hello) -> Steps[None]:
+def _resume(job: Job, hello: Hello) -> None:
     """Take up a generation on one worker's word. The others prove their seats by its id."""
     claim, size = hello.claim, hello.claim.world_size
     unknown = (UNKNOWN_WORKER,) * size, ("unknown",) * size, (0,) * size
@@ -210,7 +205,7 @@ def _resume(job: Job, hello: Hello) -> Steps[None]:
     for write in (DropPins(), roster, Activity(True, job.now)):
         job.write(write)
     job.note(EventKind.ADOPTED)
-    yield from reopen(job, roster)
+    reopen(job, roster)
 
 
 def _find(job: Job, worker_id: int, hello: Hello) -> Worker:
@@ -237,7 +232,7 @@ def _listed_rank(roster: Roster, worker_id: int, hello: Hello) -> int | None:
     return roster.ranks_by_id.get(worker_id) if may_have_moved else None
 
 
-def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -> Steps[None]:
+def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -> None:
     rank = worker.claim.rank
     generation.disconnected.pop(rank, None)
     generation.gone.pop(rank, None)
@@ -252,7 +247,7 @@ def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -
         job.unreviewed |= not generation.elastic
         generation.elastic = True
         if worker.terms.finished:
-            yield from spares.on_finished(job, generation)
+            spares.on_finished(job, generation)
     if worker.stage.is_parked:
         spares.tell_if_finished(job, generation, worker)
         generation.gone[rank] = worker
@@ -262,7 +257,7 @@ def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -
     elif hello.join:
         joining.announce(job, worker, generation, hello.join.request)
     if told and hello.report:
-        yield from on_report(job, generation, worker, hello.report)
+        on_report(job, generation, worker, hello.report)
     _tell_broken(job, generation, worker)
     recovery.tell(job, generation, worker)
     resizing.tell(job, generation, worker)

@@ -11,7 +11,6 @@ from meshkeeper_proto.protocol.messages import Recovering, Traffic
 
 from ..events import EventKind
 from ..state import Generation, Group, Job, Recovery, Worker
-from ..steps import SEND_COST, Steps, collect, every, those
 
 # A running member may be just about to post the receive for a parked member's send.
 _UNBALANCED_SECONDS = 0.5
@@ -22,14 +21,8 @@ def begin(job: Job, generation: Generation) -> None:
         generation.recovery = Recovery(job.now)
         if not generation.growth_offered:
             job.note(EventKind.RECOVERING)
-        job.do(_tell_all(job, generation))
-
-
-def _tell_all(job: Job, generation: Generation) -> Steps[None]:
-    for worker in generation.seats:
-        if worker.generation is generation:  # The same event may have formed the next one.
+        for worker in generation.seats:
             tell(job, generation, worker)
-        yield SEND_COST
 
 
 def tell(job: Job, generation: Generation, worker: Worker) -> None:
@@ -47,40 +40,35 @@ def note_traffic(recovery: Recovery, worker: Worker, group: Group, traffic: Traf
         recovery.unbalanced_since.pop(group, None)
 
 
-def review(job: Job, generation: Generation, recovery: Recovery) -> Steps[int]:
+def review(job: Job, generation: Generation, recovery: Recovery) -> int:
     """Close what has to be closed. Returns how many ranks it had to look at."""
     looked = 0
     for group in recovery.traffic:
         if group not in recovery.closed:
-            members = yield from collect(map(generation.seats.__getitem__, group.members))
-            running = yield from those(members, lambda w: w.claim.rank not in generation.gone)
+            members = tuple(map(generation.seats.__getitem__, group.members))
+            running = [w for w in members if w.claim.rank not in generation.gone]
             looked += len(members)
             # Ranks that meet no parked one would never hear of the recovery.
             overdue = len(members) > 1 and job.now >= recovery.since + job.timing.recovery_grace
             mixed = len(running) < len(members)
-            if running and (
-                overdue or (mixed and (yield from _must_close(job, recovery, group, members)))
-            ):
+            if running and (overdue or (mixed and _must_close(job, recovery, group, members))):
                 recovery.closed.add(group)
                 for worker in running:
                     job.send(worker, Recovering(generation.roster.id, (group.identity.key,)))
-                    yield SEND_COST
     return looked
 
 
-def _must_close(
-    job: Job, recovery: Recovery, group: Group, members: Sequence[Worker]
-) -> Steps[bool]:
+def _must_close(job: Job, recovery: Recovery, group: Group, members: Sequence[Worker]) -> bool:
     """Whether the running members may be blocked for good behind a parked or lost one."""
     traffic = recovery.traffic[group]
-    parked = yield from those(members, lambda worker: worker.stage.is_parked)
-    all_alive = yield from every(members, lambda worker: worker.alive)
-    if not (all_alive and (yield from every(parked, lambda w: w.claim.rank in traffic))):
+    parked = [worker for worker in members if worker.stage.is_parked]
+    all_alive = all(worker.alive for worker in members)
+    if not (all_alive and all(w.claim.rank in traffic for w in parked)):
         return True
-    fewest = min((yield from collect(traffic[w.claim.rank].collectives for w in parked)))
-    if not (yield from every(traffic.values(), lambda t: t.collectives <= fewest)):
+    fewest = min(tuple(traffic[w.claim.rank].collectives for w in parked))
+    if not all(t.collectives <= fewest for t in traffic.values()):
         return True
-    balances = yield from collect(t.balance for t in traffic.values())
+    balances = tuple(t.balance for t in traffic.values())
     if len(traffic) == len(members) and sum(balances) % 2**64:
         since = recovery.unbalanced_since.setdefault(group, job.now)
         return job.now >= since + _UNBALANCED_SECONDS

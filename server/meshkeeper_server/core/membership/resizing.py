@@ -8,7 +8,6 @@ from ..durable import DropPins, Pin
 from ..facts.job_status import Launch
 from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Worker
-from ..steps import SEND_COST, Steps, collect, every, those
 from ..wording import errors
 from . import joining, roster, seating, spares
 from .seating import Reason, Slices
@@ -17,16 +16,16 @@ from .seating import Reason, Slices
 _PAUSE_AFTER_FAILED_GROWTH = 30.0
 
 
-def review(job: Job, generation: Generation) -> Steps[int]:
+def review(job: Job, generation: Generation) -> int:
     """Returns how many ranks it had to look at."""
     looked = len(generation.seats) * bool(job.newcomers or job.spares or generation.gone)
     if not generation.finished:
         for launch in [launch for launch, lobby in job.lobbies.items() if lobby.survivors]:
             job.unreviewed = True  # The time to shrink comes without any message.
-            if (yield from _reform(job, generation, launch)):
+            if _reform(job, generation, launch):
                 return 0
-    yield from spares.take_in_latecomers(job, generation)
-    yield from _offer_growth(job, generation)
+    spares.take_in_latecomers(job, generation)
+    _offer_growth(job, generation)
     return looked
 
 
@@ -35,26 +34,24 @@ def tell(job: Job, generation: Generation, worker: Worker) -> None:
         job.send(worker, Growth(generation.roster.id, offered=True))
 
 
-def _reform(job: Job, generation: Generation, launch: Launch) -> Steps[bool]:
+def _reform(job: Job, generation: Generation, launch: Launch) -> bool:
     if len(generation.gone) + len(generation.disconnected) < len(generation.seats):
         return False
-    claims = yield from roster.choose(launch, job.lobbies, generation)
-    survivors = yield from those(claims.workers, lambda worker: worker.generation is generation)
+    claims = roster.choose(launch, job.lobbies, generation)
+    survivors = [worker for worker in claims.workers if worker.generation is generation]
     if claims.still_running or not survivors:
         return False
     in_doubt = {worker for pair in (*claims.contested, *claims.split_nodes) for worker in pair}
-    replacements = yield from those(
-        claims.workers, lambda worker: worker.generation is None and worker not in in_doubt
-    )
+    replacements = [w for w in claims.workers if w.generation is None and w not in in_doubt]
     if generation.recovery:
         since = generation.recovery.since
     else:
-        since = min((yield from collect(worker.since for worker in survivors)))
-    chosen = yield from seating.choose(
+        since = min(tuple(worker.since for worker in survivors))
+    chosen = seating.choose(
         seating.Candidates(
             survivors,
             replacements,
-            (yield from spares.ready(job, generation)),
+            spares.ready(job, generation),
             len(generation.seats),
             generation.roster.launch_size,
             _slices(job),
@@ -63,21 +60,20 @@ def _reform(job: Job, generation: Generation, launch: Launch) -> Steps[bool]:
         )
     )
     if chosen.reason is Reason.CLAIMS_OUTDATED:
-        yield from spares.add_all(job, replacements)
+        spares.add_all(job, replacements)
     elif chosen.reason is Reason.NO_SLICES:
         error = errors.cannot_shrink(job.name, job.record.pins.get(job.name), claims.unclaimed)
         for worker in survivors:
             assert worker.join
             job.refuse(worker, worker.join.request, error)
             joining.leave(job, worker)
-            yield SEND_COST
     elif chosen.workers:
         if chosen.reason is Reason.GROWTH_FAILED:
             job.no_growth_until = job.now + _PAUSE_AFTER_FAILED_GROWTH
         if len(chosen.workers) != len(generation.seats):
             _unpin_fixed_meshes(job)
-        yield from joining.form(job, launch, list(chosen.workers), chosen.left_over)
-        yield from spares.add_all(job, chosen.left_over)
+        joining.form(job, launch, list(chosen.workers), chosen.left_over)
+        spares.add_all(job, chosen.left_over)
     return bool(chosen.workers)
 
 
@@ -95,20 +91,19 @@ def _unpin_fixed_meshes(job: Job) -> None:
             job.write(Pin(pin))
 
 
-def _offer_growth(job: Job, generation: Generation) -> Steps[None]:
+def _offer_growth(job: Job, generation: Generation) -> None:
     if generation.recovery:
         return
     slices = _slices(job) if len(generation.seats) < generation.roster.launch_size else None
-    possible = slices is not None and len((yield from spares.ready(job, generation))) >= slices.size
+    possible = slices is not None and len(spares.ready(job, generation)) >= slices.size
     offered = (
         possible
         and job.now >= job.no_growth_until
         and not (generation.gone or generation.disconnected or generation.finished)
-        and (yield from every(generation.seats, lambda seat: seat.stage is Stage.RUNNING))
+        and all(seat.stage is Stage.RUNNING for seat in generation.seats)
     )
     job.unreviewed |= possible
     if offered != generation.growth_offered:
         generation.growth_offered = offered
         for seat in generation.seats:
             job.send(seat, Growth(generation.roster.id, offered))
-            yield SEND_COST

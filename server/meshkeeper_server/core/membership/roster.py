@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from ..facts.job_status import Launch
 from ..state import Generation, Lobby, Worker
-from ..steps import Steps, pieces, set_of, those
 
 # A survivor can report a death sooner than the dead worker's connection is seen to close.
 _SECONDS_TO_NOTICE_A_DEATH = 1.0
@@ -40,29 +39,27 @@ class RosterChoice:
 
 def choose(
     launch: Launch, lobbies: Mapping[Launch, Lobby], current: Generation | None
-) -> Steps[RosterChoice]:
+) -> RosterChoice:
     own, adoptable = lobbies[launch].claims, _adoptable(launch, lobbies)
     workers: list[Worker] = []
     unclaimed: list[int] = []
     contested: list[tuple[Worker, Worker]] = []
-    for ranks in pieces(range(launch.world_size)):
-        for rank in ranks:
-            claimants = own.get(rank) or adoptable.get(rank)
-            if not claimants:
-                unclaimed.append(rank)
-                continue
-            best = claimants[0]
-            if len(claimants) > 1:
-                # A survivor has the training's state, so it keeps its rank whoever else asks.
-                best = next((w for w in claimants if w.stage.is_parked), best)
-                if not best.stage.is_parked:
-                    contested.append((claimants[0], claimants[1]))
-            workers.append(best)
-        yield len(ranks)
-    chosen = (yield from set_of(workers)) if current else ()
+    for rank in range(launch.world_size):
+        claimants = own.get(rank) or adoptable.get(rank)
+        if not claimants:
+            unclaimed.append(rank)
+            continue
+        best = claimants[0]
+        if len(claimants) > 1:
+            # A survivor has the training's state, so it keeps its rank whoever else asks.
+            best = next((w for w in claimants if w.stage.is_parked), best)
+            if not best.stage.is_parked:
+                contested.append((claimants[0], claimants[1]))
+        workers.append(best)
+    chosen = set(workers) if current else ()
     seats = current.seats if current else ()
-    running = yield from those(seats, lambda seat: seat not in chosen and holds_its_rank(seat))
-    return RosterChoice(workers, unclaimed, contested, (yield from _split_nodes(workers)), running)
+    running = [seat for seat in seats if seat not in chosen and holds_its_rank(seat)]
+    return RosterChoice(workers, unclaimed, contested, _split_nodes(workers), running)
 
 
 def may_be_complete(launch: Launch, lobbies: Mapping[Launch, Lobby]) -> bool:
@@ -94,14 +91,12 @@ def _adoptable(launch: Launch, lobbies: Mapping[Launch, Lobby]) -> Mapping[int, 
     return without_id.claims
 
 
-def _split_nodes(workers: Sequence[Worker]) -> Steps[list[tuple[Worker, Worker]]]:
+def _split_nodes(workers: Sequence[Worker]) -> list[tuple[Worker, Worker]]:
     first_of_node: dict[int, Worker] = {}
     pairs = []
-    for piece in pieces(workers):
-        for worker in piece:
-            if node := worker.claim.node:
-                first = first_of_node.setdefault(node.rank, worker)
-                if first.claim.node is not node and first.claim.node != node:
-                    pairs.append((first, worker))
-        yield len(piece)
+    for worker in workers:
+        if node := worker.claim.node:
+            first = first_of_node.setdefault(node.rank, worker)
+            if first.claim.node is not node and first.claim.node != node:
+                pairs.append((first, worker))
     return pairs

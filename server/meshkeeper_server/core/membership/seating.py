@@ -17,7 +17,6 @@ from itertools import chain
 from meshkeeper_proto.model.mesh import Mesh
 
 from ..state import Worker
-from ..steps import Steps, collect, ordered, set_of, those
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +81,16 @@ class Seating:
     """Survivors without one."""
 
 
-def choose(candidates: Candidates) -> Steps[Seating]:
-    reason, size = yield from _size(candidates)
+def choose(candidates: Candidates) -> Seating:
+    reason, size = _size(candidates)
     if size not in (0, candidates.world_size) and candidates.replacements:
         return Seating(Reason.CLAIMS_OUTDATED)
-    return (yield from _seat(candidates, reason, size)) if size else Seating(reason)
+    return _seat(candidates, reason, size) if size else Seating(reason)
 
 
-def _size(c: Candidates) -> Steps[tuple[Reason, int]]:
+def _size(c: Candidates) -> tuple[Reason, int]:
     # However many the ranks are, their terms are of a few kinds.
-    terms = list(filter(None, (yield from set_of(worker.terms for worker in c.survivors))))
+    terms = list(filter(None, {worker.terms for worker in c.survivors}))
     came = len(c.survivors) + len(c.replacements) + len(c.spares)
     most = min(came - came % c.slices.size if c.slices else came, c.launch_size)
     last_built = max((t.built_size for t in terms), default=0)
@@ -111,16 +110,15 @@ def _size(c: Candidates) -> Steps[tuple[Reason, int]]:
     return Reason.SHRUNK, most
 
 
-def _seat(c: Candidates, reason: Reason, size: int) -> Steps[Seating]:
+def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
     slices = c.slices or Slices(1, 1)
     seats: dict[int, Worker] = {}
     for worker in c.replacements:
         seats[worker.claim.rank] = worker
-        yield 1
-    holders = yield from those(c.survivors, _has_state)
-    others = yield from those(c.survivors, lambda worker: not _has_state(worker))
+    holders = list(filter(_has_state, c.survivors))
+    others = [worker for worker in c.survivors if not _has_state(worker)]
     # Seats that a survivor without a copy could keep are given away last.
-    kept = yield from set_of(worker.claim.rank for worker in others)
+    kept = {worker.claim.rank for worker in others}
     unseated: list[Worker] = []
     for workers in (holders, others):
         to_move: defaultdict[int, deque[Worker]] = defaultdict(deque)
@@ -131,19 +129,16 @@ def _seat(c: Candidates, reason: Reason, size: int) -> Steps[Seating]:
                 seats[rank] = worker
             else:
                 to_move[place].append(worker)
-            yield 2
-        free = yield from those(range(size), lambda rank: rank not in seats)
-        for rank in (yield from ordered(free, lambda rank: rank in kept)):
+        free = [rank for rank in range(size) if rank not in seats]
+        for rank in sorted(free, key=lambda rank: rank in kept):
             if movers := to_move.get(slices.place(rank, size)):
                 seats[rank] = movers.popleft()
-            yield 2
-        by_rank = yield from ordered(chain.from_iterable(to_move.values()), lambda w: w.claim.rank)
-        unseated += yield from collect(by_rank)
+        unseated += sorted(chain.from_iterable(to_move.values()), key=lambda w: w.claim.rank)
     # The spares of one host get neighbouring ranks, as those of a launch have.
-    by_host = yield from ordered(c.spares, lambda w: (w.claim.host, w.claim.pid))
+    by_host = sorted(c.spares, key=lambda w: (w.claim.host, w.claim.pid))
     rest = chain(unseated, by_host)
-    seated = yield from collect(seats.get(rank) or next(rest) for rank in range(size))
-    return Seating(reason, seated, (yield from those(rest, lambda w: not w.claim.spare)))
+    seated = tuple(seats.get(rank) or next(rest) for rank in range(size))
+    return Seating(reason, seated, [w for w in rest if not w.claim.spare])
 
 
 def _has_state(worker: Worker) -> bool:

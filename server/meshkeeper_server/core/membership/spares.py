@@ -10,7 +10,6 @@ from meshkeeper_proto.protocol.messages import Outlook, Standby
 from ..facts.job_status import Launch
 from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Worker
-from ..steps import SEND_COST, Steps, every, set_of, those
 from . import joining
 
 
@@ -26,38 +25,34 @@ def add(job: Job, worker: Worker) -> None:
     job.unreviewed = True
 
 
-def add_all(job: Job, workers: Iterable[Worker]) -> Steps[None]:
+def add_all(job: Job, workers: Iterable[Worker]) -> None:
     for worker in workers:
         add(job, worker)
-        yield SEND_COST
 
 
-def ready(job: Job, generation: Generation) -> Steps[list[Worker]]:
-    return those(job.spares.values(), lambda w: w.offer and _may_join(generation, w))
+def ready(job: Job, generation: Generation) -> list[Worker]:
+    return [w for w in job.spares.values() if w.offer and _may_join(generation, w)]
 
 
-def tell_all(job: Job, generation: Generation) -> Steps[None]:
+def tell_all(job: Job, generation: Generation) -> None:
     generation.spares_told = True
     for worker in job.spares.values():
         job.send(worker, Standby(_outlook(generation, worker)))
-        yield SEND_COST
 
 
-def on_end(job: Job, generation: Generation, outlook: Outlook) -> Steps[None]:
+def on_end(job: Job, generation: Generation, outlook: Outlook) -> None:
     for worker in job.spares.values():
         if _may_join(generation, worker) and not generation.finished:
             job.send(worker, Standby(outlook))
-        yield SEND_COST
 
 
-def on_finished(job: Job, generation: Generation) -> Steps[None]:
+def on_finished(job: Job, generation: Generation) -> None:
     """One rank's last vote has passed, so all ranks got there, even if theirs then failed."""
     if not generation.finished:
         generation.finished = True
-        yield from tell_all(job, generation)
+        tell_all(job, generation)
         for seat in generation.gone.values():
             tell_if_finished(job, generation, seat)
-            yield SEND_COST
 
 
 def tell_if_finished(job: Job, generation: Generation, seat: Worker) -> None:
@@ -65,25 +60,24 @@ def tell_if_finished(job: Job, generation: Generation, seat: Worker) -> None:
         job.send(seat, Standby(Outlook.FINISHED))
 
 
-def take_in_latecomers(job: Job, generation: Generation) -> Steps[None]:
+def take_in_latecomers(job: Job, generation: Generation) -> None:
     """A restarted worker whose rank went to a spare, or was dropped, becomes a spare itself."""
     seats, stored = generation.seats, generation.roster
-    late = yield from those(job.newcomers.values(), lambda w: w.join and not w.stage.is_parked)
-    if not late or (yield from every(seats, lambda seat: seat.stream is None)):
+    late = [w for w in job.newcomers.values() if w.join and not w.stage.is_parked]
+    if not late or all(seat.stream is None for seat in seats):
         return
-    if not (yield from every(seats, lambda seat: seat.has_said_hello or not seat.alive)):
+    if not all(seat.has_said_hello or not seat.alive for seat in seats):
         return
     launch = Launch(stored.launch_size, stored.run_id, stored.launch_id, generation.release or "")
     # If the first holder of its rank still runs, the newcomer is a stray, and no replacement.
-    alive = yield from those(chain(seats, job.spares.values()), lambda worker: worker.alive)
-    running = yield from set_of(worker.claim.launch_rank for worker in alive)
+    alive = [worker for worker in chain(seats, job.spares.values()) if worker.alive]
+    running = {worker.claim.launch_rank for worker in alive}
     for worker in late:
         rank = worker.claim.rank
         is_ours = worker.launch in (launch, launch.without_id()) and rank not in running
         if is_ours and (len(seats) < stored.launch_size or seats[rank].stream):
             running.add(rank)
             add(job, worker)
-        yield SEND_COST
 
 
 def _outlook(generation: Generation | None, spare: Worker) -> Outlook:

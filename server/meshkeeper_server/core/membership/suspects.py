@@ -13,7 +13,6 @@ from meshkeeper_proto.protocol.messages import Confirm, Suspect
 
 from ..facts.lifecycle import Presence, Stage
 from ..state import Generation, Job, Worker
-from ..steps import Steps
 from . import presence, recovery
 
 _ROUND_SECONDS = 0.5
@@ -47,7 +46,7 @@ def on_confirm(job: Job, generation: Generation, confirm: Confirm) -> None:
             give_up(job, generation, seat)
 
 
-def review(job: Job, generation: Generation) -> Steps[int]:
+def review(job: Job, generation: Generation) -> int:
     """Ask the next round of witnesses. Returns how many ranks it had to look at."""
     if generation.recovery or not generation.roster.store_address:  # Nobody can call recover().
         return 0
@@ -57,7 +56,6 @@ def review(job: Job, generation: Generation) -> Steps[int]:
             suspects.append(seat)
             if len(suspects) == _SUSPECTS_PER_ROUND:
                 break
-        yield 2
     if suspects:
         job.unreviewed = True
         if job.now >= generation.next_round:

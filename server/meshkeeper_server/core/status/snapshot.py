@@ -1,8 +1,4 @@
-"""Takes a `JobStatus` of a job's live state.
-
-A huge job is counted in steps, and goes on meanwhile. So its counts are of slightly different
-moments, and one may be taken in the middle of an event.
-"""
+"""Takes a `JobStatus` of a job's live state."""
 
 from __future__ import annotations
 
@@ -13,7 +9,6 @@ from itertools import chain
 
 from ..facts.diagnosis import Diagnosis, Verdict
 from ..facts.job_status import (
-    SAMPLE_SIZE,
     Counts,
     GroupWait,
     JobState,
@@ -21,11 +16,11 @@ from ..facts.job_status import (
     JoinWait,
     RecoveryStatus,
     Sample,
+    sample,
 )
 from ..groups import waits
 from ..membership import lobby_waits
 from ..state import Generation, Job, Recovery, Worker
-from ..steps import Steps, ascending, finish, ordered, set_of
 from . import timeline
 
 
@@ -38,45 +33,20 @@ class _Census:
     connected: Counter[str] = field(default_factory=Counter)
 
 
-def status_of(job: Job, with_waits: bool = False) -> Steps[JobStatus]:
-    """Waits can't be explained in the middle of an event, and are then left out."""
-    while True:
-        generation = job.generation
-        status = yield from _status(job, generation, with_waits)
-        if job.generation is generation:
-            return status
-
-
-def work_out_waits(job: Job) -> Steps[None]:
-    """Those that a status shows. `waits` keeps a large job's for a moment."""
-    for launch in list(job.lobbies)[:SAMPLE_SIZE]:
-        yield from lobby_waits.for_lobby(job, launch)
-    if generation := job.generation:
-        for group in (yield from generation.awaited())[:SAMPLE_SIZE]:
-            yield from waits.for_group(job, generation, group)
-
-
-def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[JobStatus]:
-    def can_explain() -> bool:
-        return with_waits and not job.unfinished and job.generation is generation
-
-    record, history = job.record, job.history
-    launches, join_waits, group_waits = list(job.lobbies), list[JoinWait](), list[GroupWait]()
-    awaited = (yield from generation.awaited()) if generation and with_waits else []
-    # The job may change between two of these steps, so each wait is worked out in one.
-    for launch in launches[:SAMPLE_SIZE]:
-        if can_explain() and launch in job.lobbies:
-            join_waits.append(finish(lobby_waits.for_lobby(job, launch)))
-            yield launch.world_size
-    for group in awaited[:SAMPLE_SIZE]:
-        if can_explain() and generation and group.waiting:
-            group_waits.append(finish(waits.for_group(job, generation, group)))
-            yield len(group.members)
-    census = yield from _count(job, generation)
+def status_of(job: Job, with_waits: bool = False) -> JobStatus:
+    record, history, generation = job.record, job.history, job.generation
+    launches = list(job.lobbies)
+    join_waits: Sample[JoinWait] = Sample((), 0)
+    group_waits: Sample[GroupWait] = Sample((), 0)
+    if with_waits:
+        join_waits = sample((lobby_waits.for_lobby(job, each) for each in launches), len(launches))
+    if with_waits and generation:
+        awaited = generation.awaited()
+        group_waits = sample((waits.for_group(job, generation, g) for g in awaited), len(awaited))
+    census = _count(job, generation)
     recovery = None
     if generation and generation.recovery:
-        recovery = yield from _recovery_status(job, generation, generation.recovery)
-    yield 100
+        recovery = _recovery_status(job, generation, generation.recovery)
     expected = max((launch.world_size for launch in launches), default=0)
     expected = len(generation.roster.workers) if generation else expected
     trouble = generation.diagnosis if generation else None
@@ -97,8 +67,8 @@ def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[
         groups_connected={name: census.connected[name] for name in sorted(history.backends)},
         requests_waiting=len(census.waiting_since),
         oldest_wait=job.now - min(census.waiting_since, default=job.now),
-        join_waits=Sample(tuple(join_waits), len(launches) if join_waits else 0),
-        group_waits=Sample(tuple(group_waits), len(awaited) if group_waits else 0),
+        join_waits=join_waits,
+        group_waits=group_waits,
         recovery=recovery,
         diagnosis=trouble or _untroubled(census.is_watched),
         trouble_seconds=job.now - trouble.since if trouble else 0.0,
@@ -119,21 +89,19 @@ def _status(job: Job, generation: Generation | None, with_waits: bool) -> Steps[
     )
 
 
-def _count(job: Job, generation: Generation | None) -> Steps[_Census]:
+def _count(job: Job, generation: Generation | None) -> _Census:
     census = _Census()
-    joining = (worker for worker in list(job.newcomers.values()) if worker.join)
-    for worker in chain(list(generation.seats) if generation else (), joining):
+    joining = (worker for worker in job.newcomers.values() if worker.join)
+    for worker in chain(generation.seats if generation else (), joining):
         if worker.stream:
             census.ranks_connected.add(worker.claim.rank)
             census.is_watched |= worker.watched and worker.generation is not None
         if worker.request or worker.join:
             census.waiting_since.append(worker.request.since if worker.request else worker.since)
-        yield 1
-    for group in list(generation.groups.values()) if generation else ():
+    for group in generation.groups.values() if generation else ():
         if group.live:
             census.live[group.identity.backend] += 1
             census.connected[group.identity.backend] += group.is_connected
-        yield 1
     return census
 
 
@@ -148,10 +116,10 @@ def _untroubled(is_watched: bool) -> Diagnosis:
     return Diagnosis(Verdict.HEALTHY if is_watched else Verdict.UNKNOWN)
 
 
-def workers_of(job: Job) -> Steps[Iterator[Worker]]:
+def workers_of(job: Job) -> Iterator[Worker]:
     """Those with a seat, by rank, then those who wait to join, and then the spares."""
     seats, spares = list(job.generation.seats if job.generation else ()), list(job.spares.values())
-    newcomers = yield from ordered(job.newcomers.values(), lambda worker: worker.claim.rank)
+    newcomers = sorted(job.newcomers.values(), key=lambda worker: worker.claim.rank)
     return chain(seats, (worker for worker in newcomers if worker.join), spares)
 
 
@@ -164,18 +132,17 @@ def _state(job: Job) -> JobState:
     return JobState.RUNNING if is_whole else JobState.DEGRADED
 
 
-def _recovery_status(job: Job, generation: Generation, recovery: Recovery) -> Steps[RecoveryStatus]:
+def _recovery_status(job: Job, generation: Generation, recovery: Recovery) -> RecoveryStatus:
     parked, running, absent = list[int](), list[int](), list[int]()
-    for rank, worker in enumerate(list(generation.seats)):
+    for rank, worker in enumerate(generation.seats):
         ranks = absent if not worker.stream else parked if worker.stage.is_parked else running
         ranks.append(rank)
-        yield 1
-    claimed = yield from set_of(w.claim.rank for w in list(job.newcomers.values()) if w.join)
+    claimed = {w.claim.rank for w in job.newcomers.values() if w.join}
     return RecoveryStatus(
         seconds=job.now - recovery.since,
         parked=tuple(parked),
         running=tuple(running),
         to_be_replaced=tuple(absent),
-        replacements=(yield from ascending(claimed)),
+        replacements=tuple(sorted(claimed)),
         groups_closed=len(recovery.closed),
     )

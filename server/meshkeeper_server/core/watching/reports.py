@@ -133,7 +133,7 @@ class Reports:
         sightings = dict(self._sightings)
         yield len(sightings) // 20
         # A rank that waits for the coordinator to grant it a group waits for the group's members.
-        for group in (yield from generation.awaited()):
+        for group in generation.awaited():
             for rank, worker in list(group.waiting.items()):
                 seen = sightings.get(rank)
                 if seen and not seen.is_stuck and worker.request:

@@ -15,7 +15,7 @@ from ..events import Event, EventKind
 from ..facts.diagnosis import Cause, Culprit, Diagnosis, Verdict
 from ..facts.job_status import SAMPLE_SIZE
 from ..state import Generation, Job
-from ..steps import SEND_COST, TICK_BUDGET, Steps, share_of, those
+from ..steps import SEND_COST, TICK_BUDGET, Steps, run_for_a_tick, those
 from ..wording import verdicts
 from . import hangs, paces
 from .reports import Reports
@@ -53,16 +53,16 @@ class JobWatch:
         is_busy = self._following or self._comparing or self.reports.stuck
         return bool(is_busy) or now >= self._next_comparison
 
-    def on_tick(self) -> Steps[None]:
+    def on_tick(self) -> None:
         if not self._following and self._has_long_wait():
             self._following = self._follow_waits()
-        if self._following and not (self.reports.stuck and (yield from share_of(self._following))):
+        if self._following and not (self.reports.stuck and run_for_a_tick(self._following)):
             self._following = None
             self._end_hang()
             self.reports.keep_only_the_stuck()
         if not self._comparing and self._job.now >= self._next_comparison:
             self._comparing = self._compare_paces()
-        if self._comparing and not (yield from share_of(self._comparing)):
+        if self._comparing and not run_for_a_tick(self._comparing):
             self._comparing = None
         self.reports.end_tick()
 

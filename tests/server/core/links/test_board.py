@@ -15,7 +15,6 @@ from meshkeeper_proto.model.link import LinkDefinition, LinkSide
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.links import LinkNews, LinkPhase, LinkState
 from meshkeeper_server.core.links import standing
-from meshkeeper_server.core.steps import finish
 from meshkeeper_server.leader import records
 
 
@@ -236,4 +235,4 @@ def test_a_bug_in_one_link_sends_only_its_members_to_reconnect(
 
 def test_a_job_that_does_not_run_has_the_link_that_waits_for_it(story, trainer):
     ask(trainer)
-    assert finish(story.core.with_links(["engine", "other", "trainer"])) == ["engine", "trainer"]
+    assert story.core.with_links(["engine", "other", "trainer"]) == ["engine", "trainer"]

@@ -7,7 +7,6 @@ import pytest
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkPhase
-from meshkeeper_server.core import remains
 from meshkeeper_server.core.facts.diagnosis import Cause, Verdict
 from meshkeeper_server.core.steps import TICK_BUDGET
 from meshkeeper_server.core.wording import linked_hangs
@@ -91,14 +90,12 @@ def test_a_cycle_over_two_links_or_another_operation_is_a_mismatch(story, pair, 
 
 
 @pytest.mark.parametrize("after", [1, 4, 8, 12])
-def test_a_huge_job_that_ends_meanwhile_fails_no_diagnosis(story, pair, monkeypatch, after):
-    monkeypatch.setattr(remains, "_SMALL", 0)
+def test_a_job_that_ends_meanwhile_fails_no_diagnosis(story, pair, after):
     trainer, engine = pair
     block(trainer, WEIGHTS)
     steps = story.core.follow_links(story.job("trainer"), lambda: story.now, None)
     assert len(list(islice(steps, after))) == after
-    ended = story.job("engine").generation
     engine.disconnect()
     story.wait(5)
-    assert ended.seats == []
+    assert story.job("engine").generation is None
     assert finish_following(story, steps, [trainer]) == follow(story, [trainer])
