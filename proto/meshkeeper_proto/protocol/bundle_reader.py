@@ -59,7 +59,7 @@ class BundleReader:
         launch = c.run_id, c.launch_id, c.node, c.release, None if c.launch_rank is None else rank
         return m.Hello(
             first.epoch,
-            m.Claim(c.job, rank, c.world_size, c.host, pid, *launch, c.spare),
+            m.Claim(c.job, rank, c.world_size, c.host, pid, *launch, c.spare, c.watch_only),
             first.generation,
             first.parked,
             first.recovering,
@@ -108,8 +108,9 @@ class BundleReader:
         pace = first.pace and progress.pace_of(seconds, working, operations, first.pace.signature)
         rows = zip(first.positions, other.texts, other.shifts, pending, strict=True)
         positions = tuple([self._position(*row) for row in rows]) if pending else ()
-        still = progress.check_seconds(still)
-        return m.Progress(first.generation, probe, positions, pace, first.stack, still, first.pid)
+        own = probe, positions, pace, first.stack, progress.check_seconds(still), first.pid
+        rest = first.has_operated, first.exiting, first.meshes, first.history
+        return m.Progress(first.generation, *own, first.user_frame, first.child, *rest)
 
     def _position(self, first: m.Position, name: str, shift: int, waited: float) -> m.Position:
         if not shift and name == first.name and waited == first.pending_seconds:

@@ -45,6 +45,7 @@ class Claim:
     release: str = ""
     launch_rank: int | None = None
     spare: bool = False
+    watch_only: bool = False
 
     def as_spare(self) -> Claim:
         return replace(self, rank=0, world_size=1, launch_id="", node=None, spare=True)
@@ -154,6 +155,11 @@ class Goodbye:
 class Crash:
     exception: str
     stack: tuple[str, ...] = ()
+    user_frame: str = ""
+    secondary: bool = False
+    tentative: bool = False
+    last: Position | None = None
+    rank: int | None = None
 
 
 @value
@@ -189,6 +195,23 @@ class Pace:
 
 
 @value
+class Child:
+    pid: int
+    name: str
+    stack: tuple[str, ...] = ()
+    user_frame: str = ""
+
+
+HISTORY_SLOT_SECONDS = 0.05
+
+
+@value
+class WorkHistory:
+    first_slot: int
+    working: bytes
+
+
+@value
 class Progress:
     generation: str
     probe: int = 0
@@ -197,6 +220,12 @@ class Progress:
     stack: tuple[str, ...] = ()
     still_seconds: float = 0.0
     pid: int = 0
+    user_frame: str = ""
+    child: Child | None = None
+    has_operated: bool = False
+    exiting: bool = False
+    meshes: tuple[Mesh, ...] = ()
+    history: WorkHistory | None = None
 
     @property
     def replaces_positions(self) -> bool:
@@ -210,6 +239,7 @@ class Probe:
     id: int
     stack: bool = False
     pid: int = 0
+    history: bool = False
 
 
 @value

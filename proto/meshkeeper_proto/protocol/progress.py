@@ -1,14 +1,25 @@
-"""A worker's progress to protobuf and back. What is past a limit is cut, in both directions."""
+"""A worker's progress and crash to protobuf and back. Both ways cut what is past a limit."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..errors import InvalidMeshError
-from ..limits import MAX_NAME_LENGTH, MAX_PENDING_OPERATIONS, MAX_POSITIONS, MAX_RECENT_OPERATIONS
+from ..limits import (
+    MAX_DIMS,
+    MAX_EXCEPTION_LENGTH,
+    MAX_HISTORY_SLOTS,
+    MAX_NAME_LENGTH,
+    MAX_PENDING_OPERATIONS,
+    MAX_POSITIONS,
+    MAX_RECENT_OPERATIONS,
+    MAX_WATCHED_MESHES,
+)
 from ..model.interning import interner
+from ..model.mesh import Dim, Mesh
 from ..model.ranks import Ranks
 from ..model.text import printable
 from ..v1 import meshkeeper_pb2 as pb
@@ -24,19 +35,39 @@ def write_progress(progress: m.Progress, out: pb.Progress) -> None:
     out.generation, out.probe = progress.generation, progress.probe
     out.still_seconds, out.pid = progress.still_seconds, progress.pid
     for position in progress.positions[:MAX_POSITIONS]:
-        out.positions.add(
-            name=short(position.name),
-            description=short(position.description),
-            members=codec.write_ranks(position.members),
-            started=position.started,
-            recent=map(_write_operation, position.recent[-MAX_RECENT_OPERATIONS:]),
-            pending=map(_write_operation, position.pending[:MAX_PENDING_OPERATIONS]),
-            pending_seconds=position.pending_seconds,
-        )
+        _write_position(position, out.positions.add())
     if pace := progress.pace:
         out.pace.seconds, out.pace.working_seconds = pace.seconds, pace.working_seconds
         out.pace.operations, out.pace.signature = pace.operations, pace.signature
     out.stack.extend(codec.limit_stack(progress.stack))
+    out.user_frame = printable(progress.user_frame)
+    out.has_operated, out.exiting = progress.has_operated, progress.exiting
+    if child := progress.child:
+        out.child.pid, out.child.name = child.pid, short(child.name)
+        out.child.stack.extend(codec.limit_stack(child.stack))
+        out.child.user_frame = printable(child.user_frame)
+    out.meshes.extend(map(codec.write_mesh, progress.meshes[:MAX_WATCHED_MESHES]))
+    if history := progress.history:
+        out.history.first_slot = history.first_slot
+        out.history.working = history.working[:MAX_HISTORY_SLOTS]
+
+
+def write_crash(crash: m.Crash, out: pb.Crash) -> None:
+    out.exception, out.user_frame = _lines(crash.exception), printable(crash.user_frame)
+    out.stack.extend(codec.limit_stack(crash.stack))
+    out.secondary, out.tentative = crash.secondary, crash.tentative
+    if crash.last:
+        _write_position(crash.last, out.last)
+    if crash.rank is not None:
+        out.rank = crash.rank
+
+
+def _write_position(position: m.Position, out: pb.Position) -> None:
+    out.name, out.description = short(position.name), short(position.description)
+    codec.write_ranks(position.members, out.members)
+    out.started, out.pending_seconds = position.started, position.pending_seconds
+    out.recent.extend(map(_write_operation, position.recent[-MAX_RECENT_OPERATIONS:]))
+    out.pending.extend(map(_write_operation, position.pending[:MAX_PENDING_OPERATIONS]))
 
 
 def _write_operation(operation: m.Operation) -> pb.Operation:
@@ -52,7 +83,7 @@ def _write_operation(operation: m.Operation) -> pb.Operation:
 def read_progress(
     progress: pb.Progress, read_members: Callable[[pb.RankList], Ranks]
 ) -> m.Progress:
-    positions, stack = progress.positions, progress.stack
+    positions, stack, meshes = progress.positions, progress.stack, progress.meshes
     return m.Progress(
         progress.generation,
         progress.probe,
@@ -63,7 +94,43 @@ def read_progress(
         codec.limit_stack(stack) if stack else (),
         check_seconds(progress.still_seconds),
         progress.pid,
+        printable(progress.user_frame),
+        _read_child(progress.child) if progress.HasField("child") else None,
+        progress.has_operated,
+        progress.exiting,
+        tuple(_read_mesh(x, read_members) for x in meshes[:MAX_WATCHED_MESHES]) if meshes else (),
+        _read_history(progress.history) if progress.HasField("history") else None,
     )
+
+
+def read_crash(crash: pb.Crash, read_members: Callable[[pb.RankList], Ranks]) -> m.Crash:
+    last = None
+    if crash.HasField("last"):
+        with suppress(InvalidMeshError):  # The exception matters more than the last operation.
+            last = _read_position(crash.last, read_members)
+    return m.Crash(
+        _lines(crash.exception),
+        codec.limit_stack(crash.stack),
+        printable(crash.user_frame),
+        crash.secondary,
+        crash.tentative,
+        last,
+        crash.rank if crash.HasField("rank") else None,
+    )
+
+
+def _read_child(child: pb.Child) -> m.Child:
+    stack = codec.limit_stack(child.stack)
+    return m.Child(child.pid, short(child.name), stack, printable(child.user_frame))
+
+
+def _read_mesh(mesh: pb.Mesh, read_members: Callable[[pb.RankList], Ranks]) -> Mesh:
+    dims = tuple(Dim(dim.name, dim.size) for dim in mesh.dims[: MAX_DIMS + 1])
+    return Mesh(mesh.name, dims, read_members(mesh.ranks))
+
+
+def _read_history(history: pb.WorkHistory) -> m.WorkHistory:
+    return m.WorkHistory(history.first_slot, history.working[:MAX_HISTORY_SLOTS])
 
 
 def _read_position(
@@ -122,3 +189,10 @@ def check_seconds(seconds: float) -> float:
 
 def short(text: str) -> str:
     return printable(text, MAX_NAME_LENGTH)
+
+
+def _lines(text: str) -> str:
+    """Shorten an exception's text, and escape all of its control characters but line breaks."""
+    lines = text[: MAX_EXCEPTION_LENGTH + 1].split("\n")
+    text = "\n".join(printable(line, len(line)) for line in lines)
+    return text if len(text) <= MAX_EXCEPTION_LENGTH else text[: MAX_EXCEPTION_LENGTH - 3] + "..."

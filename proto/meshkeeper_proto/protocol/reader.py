@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 
 from ..errors import InvalidMeshError
 from ..limits import (
-    MAX_EXCEPTION_LENGTH,
     MAX_GROUPS_PER_REQUEST,
     MAX_GROUPS_PER_WORKER,
     MAX_LINK_JOBS,
@@ -106,8 +105,7 @@ class WorkerReader:
             case "confirm":
                 return m.Confirm(message.confirm.generation, message.confirm.rank)
             case "crash":
-                exception = printable(message.crash.exception, MAX_EXCEPTION_LENGTH)
-                return m.Crash(exception, codec.limit_stack(message.crash.stack))
+                return progress.read_crash(message.crash, self._read_members)
             case "link":
                 return links.read_state(message.link, self._link)
             case "progress":
@@ -144,6 +142,7 @@ class WorkerReader:
             _intern(check_label("the release", hello.release)),
             launch_rank=hello.launch_rank if hello.HasField("launch_rank") else None,
             spare=hello.spare,
+            watch_only=hello.watch_only,
         )
         join = None
         if hello.HasField("join"):

@@ -6,12 +6,8 @@ import functools
 from dataclasses import asdict
 
 from ..errors import MeshkeeperError, error_of_kind
-from ..limits import (
-    MAX_BLAME_LENGTH,
-    MAX_EXCEPTION_LENGTH,
-)
+from ..limits import MAX_BLAME_LENGTH
 from ..model.ranks import Ranks
-from ..model.text import printable
 from ..v1 import meshkeeper_pb2 as pb
 from . import codec, links, progress
 from . import messages as m
@@ -40,9 +36,8 @@ def write_from_worker(worker: int, message: m.FromWorker, out: pb.WorkerMessage)
             out.goodbye.CopyFrom(pb.Goodbye(died=died))
         case m.Confirm(generation, rank):
             out.confirm.CopyFrom(pb.Confirm(generation=generation, rank=rank))
-        case m.Crash(exception, stack):
-            out.crash.exception = printable(exception, MAX_EXCEPTION_LENGTH)
-            out.crash.stack.extend(codec.limit_stack(stack))
+        case m.Crash():
+            progress.write_crash(message, out.crash)
         case m.Progress():
             progress.write_progress(message, out.progress)
         case links.LinkState():
@@ -63,7 +58,7 @@ def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
     out.launch_id, out.release = claim.launch_id, claim.release
     out.generation_number, out.watched = hello.generation_number, hello.watched
     out.beacon = hello.beacon
-    out.spare = claim.spare
+    out.spare, out.watch_only = claim.spare, claim.watch_only
     if claim.launch_rank is not None:
         out.launch_rank = claim.launch_rank
     if hello.terms:
@@ -145,8 +140,10 @@ def write_to_worker(
             )
         case m.Recovering(generation, close):
             out.recovering.CopyFrom(pb.Recovering(generation=generation, close=close))
-        case m.Probe(generation, probe, stack, pid):
-            out.probe.CopyFrom(pb.Probe(generation=generation, id=probe, stack=stack, pid=pid))
+        case m.Probe(generation, probe, stack, pid, history):
+            out.probe.CopyFrom(
+                pb.Probe(generation=generation, id=probe, stack=stack, pid=pid, history=history)
+            )
         case m.Blame(generation, text):
             out.blame.CopyFrom(pb.Blame(generation=generation, text=text[:MAX_BLAME_LENGTH]))
 
@@ -189,7 +186,7 @@ def read_to_worker(message: pb.CoordinatorMessage) -> m.ToWorker | m.ToSampler |
             return m.Recovering(message.recovering.generation, tuple(message.recovering.close))
         case "probe":
             p = message.probe
-            return m.Probe(p.generation, p.id, p.stack, p.pid)
+            return m.Probe(p.generation, p.id, p.stack, p.pid, p.history)
         case "blame":
             return m.Blame(message.blame.generation, message.blame.text[:MAX_BLAME_LENGTH])
     return None

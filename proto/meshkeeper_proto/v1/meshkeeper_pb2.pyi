@@ -470,6 +470,7 @@ class Hello(google.protobuf.message.Message):
     LAUNCH_RANK_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
     BEACON_FIELD_NUMBER: builtins.int
+    WATCH_ONLY_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """Grows with each Hello, so that one delayed on an old connection is ignored."""
     job: builtins.str
@@ -498,6 +499,10 @@ class Hello(google.protobuf.message.Message):
     """The rank that it was started with, which may not be its rank any more."""
     beacon: builtins.str
     """The host:port at which its peers can see that it runs. Empty if it has none."""
+    watch_only: builtins.bool
+    """It joins only to be watched, and its script doesn't wait for the join. It may do so before it
+    has a default group.
+    """
     @property
     def join(self) -> global___Join:
         """Set while it waits to join."""
@@ -536,9 +541,10 @@ class Hello(google.protobuf.message.Message):
         launch_rank: builtins.int | None = ...,
         terms: global___Terms | None = ...,
         beacon: builtins.str = ...,
+        watch_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "join", b"join", "launch_rank", b"launch_rank", "node", b"node", "report", b"report", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watch_only", b"watch_only", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_launch_rank", b"_launch_rank"]) -> typing.Literal["launch_rank"] | None: ...
 
 global___Hello = Hello
@@ -847,19 +853,47 @@ class Crash(google.protobuf.message.Message):
 
     EXCEPTION_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
+    SECONDARY_FIELD_NUMBER: builtins.int
+    TENTATIVE_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     exception: builtins.str
-    """Its class and its message."""
+    """Its class and its message, which may have several lines."""
+    user_frame: builtins.str
+    """The innermost frame of the user's own code. Empty if there is none."""
+    secondary: builtins.bool
+    """A broken connection or a timeout of communication, whose cause is usually on another rank."""
+    tentative: builtins.bool
+    """The worker is still handling it, as in a `finally`, and may survive. It counts only if the job
+    then fails or hangs. A tentative Crash with no `exception` withdraws it.
+    """
+    rank: builtins.int
+    """Set if the crash is that of another rank on the worker's host, which a fatal signal has ended."""
     @property
     def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Innermost last, each as "FILE:LINE in FUNCTION"."""
+
+    @property
+    def last(self) -> global___Position:
+        """The group of the worker's last operation. That is the first of `pending`, or else the last of
+        `recent`.
+        """
 
     def __init__(
         self,
         *,
         exception: builtins.str = ...,
         stack: collections.abc.Iterable[builtins.str] | None = ...,
+        user_frame: builtins.str = ...,
+        secondary: builtins.bool = ...,
+        tentative: builtins.bool = ...,
+        last: global___Position | None = ...,
+        rank: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exception", b"exception", "stack", b"stack"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "last", b"last", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "exception", b"exception", "last", b"last", "rank", b"rank", "secondary", b"secondary", "stack", b"stack", "tentative", b"tentative", "user_frame", b"user_frame"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Crash = Crash
 
@@ -879,7 +913,8 @@ class Operation(google.protobuf.message.Message):
     SITE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """As torch.distributed names it: "all_reduce", "send", "recv". "connect" stands for a group's
-    first collective while NCCL waits for all members to come.
+    first collective while NCCL waits for all members to come. Calls of "init_process_group" and
+    "new_group" count as the collectives of groups with those names.
     """
     number: builtins.int
     """A collective's place among those of its group, from 1. 0 in a transfer."""
@@ -992,14 +1027,29 @@ class Progress(google.protobuf.message.Message):
     STACK_FIELD_NUMBER: builtins.int
     STILL_SECONDS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
+    CHILD_FIELD_NUMBER: builtins.int
+    HAS_OPERATED_FIELD_NUMBER: builtins.int
+    EXITING_FIELD_NUMBER: builtins.int
+    MESHES_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     generation: builtins.str
+    """Empty from a `watch_only` worker that waits to join."""
     probe: builtins.int
     """The id of the Probe that it answers, or 0."""
     still_seconds: builtins.float
-    """With `positions`: for how long the worker has started and finished no operation."""
+    """With `positions` or `pace`: for how long the worker has started and finished no operation."""
     pid: builtins.int
     """Set in the answer to a Probe with a `pid`. `stack` is then that process's, and the message says
     nothing about `positions`.
+    """
+    user_frame: builtins.str
+    """With `stack`: the innermost frame of the user's own code. Empty if there is none."""
+    has_operated: builtins.bool
+    """The worker has started an operation at some time."""
+    exiting: builtins.bool
+    """Its script has ended well, and its process has not exited yet. It need not say Goodbye any
+    more: the end of its stream is its exit.
     """
     @property
     def positions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Position]:
@@ -1016,6 +1066,20 @@ class Progress(google.protobuf.message.Message):
     def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of the training thread, if the Probe asked. Innermost last, each as "FILE:LINE in FUNCTION"."""
 
+    @property
+    def child(self) -> global___Child:
+        """With `stack`: the process that the training thread waits for, such as a loader's worker."""
+
+    @property
+    def meshes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mesh]:
+        """The script's own DeviceMeshes of which the worker is the lowest rank. They come with a pace,
+        once on each connection and when they change, and replace the worker's earlier ones.
+        """
+
+    @property
+    def history(self) -> global___WorkHistory:
+        """If the Probe asked."""
+
     def __init__(
         self,
         *,
@@ -1026,11 +1090,65 @@ class Progress(google.protobuf.message.Message):
         stack: collections.abc.Iterable[builtins.str] | None = ...,
         still_seconds: builtins.float = ...,
         pid: builtins.int = ...,
+        user_frame: builtins.str = ...,
+        child: global___Child | None = ...,
+        has_operated: builtins.bool = ...,
+        exiting: builtins.bool = ...,
+        meshes: collections.abc.Iterable[global___Mesh] | None = ...,
+        history: global___WorkHistory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["pace", b"pace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "pace", b"pace", "pid", b"pid", "positions", b"positions", "probe", b"probe", "stack", b"stack", "still_seconds", b"still_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["child", b"child", "history", b"history", "pace", b"pace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child", b"child", "exiting", b"exiting", "generation", b"generation", "has_operated", b"has_operated", "history", b"history", "meshes", b"meshes", "pace", b"pace", "pid", b"pid", "positions", b"positions", "probe", b"probe", "stack", b"stack", "still_seconds", b"still_seconds", "user_frame", b"user_frame"]) -> None: ...
 
 global___Progress = Progress
+
+@typing.final
+class Child(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    name: builtins.str
+    user_frame: builtins.str
+    @property
+    def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty if it is no Python process, or doesn't answer."""
+
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        name: builtins.str = ...,
+        stack: collections.abc.Iterable[builtins.str] | None = ...,
+        user_frame: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "pid", b"pid", "stack", b"stack", "user_frame", b"user_frame"]) -> None: ...
+
+global___Child = Child
+
+@typing.final
+class WorkHistory(google.protobuf.message.Message):
+    """When a worker has lately worked and when it has waited, in slots of 50 ms on the Unix clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_SLOT_FIELD_NUMBER: builtins.int
+    WORKING_FIELD_NUMBER: builtins.int
+    first_slot: builtins.int
+    working: builtins.bytes
+    """One for each slot: 1 if it worked, 0 if it waited for an operation."""
+    def __init__(
+        self,
+        *,
+        first_slot: builtins.int = ...,
+        working: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_slot", b"first_slot", "working", b"working"]) -> None: ...
+
+global___WorkHistory = WorkHistory
 
 @typing.final
 class Probe(google.protobuf.message.Message):
@@ -1042,11 +1160,13 @@ class Probe(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     generation: builtins.str
     id: builtins.int
     stack: builtins.bool
     pid: builtins.int
     """Asks only for the stack of this other worker on the same host, whose interpreter doesn't answer."""
+    history: builtins.bool
     def __init__(
         self,
         *,
@@ -1054,8 +1174,9 @@ class Probe(google.protobuf.message.Message):
         id: builtins.int = ...,
         stack: builtins.bool = ...,
         pid: builtins.int = ...,
+        history: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "id", b"id", "pid", b"pid", "stack", b"stack"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "history", b"history", "id", b"id", "pid", b"pid", "stack", b"stack"]) -> None: ...
 
 global___Probe = Probe
 
