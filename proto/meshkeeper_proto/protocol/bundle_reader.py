@@ -105,11 +105,13 @@ class BundleReader:
     def _progress(self, first: m.Progress, other: Other) -> m.Progress:
         probe, operations = other.numbers
         still, seconds, working, *pending = other.seconds
-        pace = first.pace and progress.pace_of(seconds, working, operations, first.pace.signature)
+        pace = first.pace and progress.pace_of(
+            seconds, working, operations, first.pace.signature, first.pace.laps
+        )
         rows = zip(first.positions, other.texts, other.shifts, pending, strict=True)
         positions = tuple([self._position(*row) for row in rows]) if pending else ()
         own = probe, positions, pace, first.stack, progress.check_seconds(still), first.pid
-        rest = first.has_operated, first.exiting, first.meshes, first.history
+        rest = first.has_operated, first.exiting, first.meshes
         return m.Progress(first.generation, *own, first.user_frame, first.child, *rest)
 
     def _position(self, first: m.Position, name: str, shift: int, waited: float) -> m.Position:

@@ -187,11 +187,22 @@ class Position:
 
 
 @value
+class Lap:
+    """A stretch of time in which a worker finished no operation."""
+
+    finished: int
+    """How many it had finished before."""
+    working: float
+    waiting: float
+
+
+@value
 class Pace:
     seconds: float
     working_seconds: float
     operations: int
     signature: int
+    laps: tuple[Lap, ...] = ()
 
 
 @value
@@ -200,15 +211,6 @@ class Child:
     name: str
     stack: tuple[str, ...] = ()
     user_frame: str = ""
-
-
-HISTORY_SLOT_SECONDS = 0.05
-
-
-@value
-class WorkHistory:
-    first_slot: int
-    working: bytes
 
 
 @value
@@ -225,7 +227,6 @@ class Progress:
     has_operated: bool = False
     exiting: bool = False
     meshes: tuple[Mesh, ...] = ()
-    history: WorkHistory | None = None
 
     @property
     def replaces_positions(self) -> bool:
@@ -239,7 +240,6 @@ class Probe:
     id: int
     stack: bool = False
     pid: int = 0
-    history: bool = False
 
 
 @value

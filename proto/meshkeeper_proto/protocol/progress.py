@@ -11,7 +11,7 @@ from ..errors import InvalidMeshError
 from ..limits import (
     MAX_DIMS,
     MAX_EXCEPTION_LENGTH,
-    MAX_HISTORY_SLOTS,
+    MAX_LAPS,
     MAX_NAME_LENGTH,
     MAX_PENDING_OPERATIONS,
     MAX_POSITIONS,
@@ -39,6 +39,10 @@ def write_progress(progress: m.Progress, out: pb.Progress) -> None:
     if pace := progress.pace:
         out.pace.seconds, out.pace.working_seconds = pace.seconds, pace.working_seconds
         out.pace.operations, out.pace.signature = pace.operations, pace.signature
+        for lap in pace.laps[:MAX_LAPS]:
+            out.pace.lap_finished.append(lap.finished)
+            out.pace.lap_working_seconds.append(lap.working)
+            out.pace.lap_waiting_seconds.append(lap.waiting)
     out.stack.extend(codec.limit_stack(progress.stack))
     out.user_frame = printable(progress.user_frame)
     out.has_operated, out.exiting = progress.has_operated, progress.exiting
@@ -47,9 +51,6 @@ def write_progress(progress: m.Progress, out: pb.Progress) -> None:
         out.child.stack.extend(codec.limit_stack(child.stack))
         out.child.user_frame = printable(child.user_frame)
     out.meshes.extend(map(codec.write_mesh, progress.meshes[:MAX_WATCHED_MESHES]))
-    if history := progress.history:
-        out.history.first_slot = history.first_slot
-        out.history.working = history.working[:MAX_HISTORY_SLOTS]
 
 
 def write_crash(crash: m.Crash, out: pb.Crash) -> None:
@@ -99,7 +100,6 @@ def read_progress(
         progress.has_operated,
         progress.exiting,
         tuple(_read_mesh(x, read_members) for x in meshes[:MAX_WATCHED_MESHES]) if meshes else (),
-        _read_history(progress.history) if progress.HasField("history") else None,
     )
 
 
@@ -127,10 +127,6 @@ def _read_child(child: pb.Child) -> m.Child:
 def _read_mesh(mesh: pb.Mesh, read_members: Callable[[pb.RankList], Ranks]) -> Mesh:
     dims = tuple(Dim(dim.name, dim.size) for dim in mesh.dims[: MAX_DIMS + 1])
     return Mesh(mesh.name, dims, read_members(mesh.ranks))
-
-
-def _read_history(history: pb.WorkHistory) -> m.WorkHistory:
-    return m.WorkHistory(history.first_slot, history.working[:MAX_HISTORY_SLOTS])
 
 
 def _read_position(
@@ -172,12 +168,18 @@ def _read_operation(operation: pb.Operation) -> m.Operation:
 
 
 def _read_pace(pace: pb.Pace) -> m.Pace:
-    return pace_of(pace.seconds, pace.working_seconds, pace.operations, pace.signature)
+    laps: tuple[m.Lap, ...] = ()
+    if finished := pace.lap_finished[:MAX_LAPS]:
+        rows = zip(finished, pace.lap_working_seconds, pace.lap_waiting_seconds, strict=False)
+        laps = tuple(m.Lap(n, check_seconds(work), check_seconds(wait)) for n, work, wait in rows)
+    return pace_of(pace.seconds, pace.working_seconds, pace.operations, pace.signature, laps)
 
 
-def pace_of(seconds: float, working: float, operations: int, signature: int) -> m.Pace:
+def pace_of(
+    seconds: float, working: float, operations: int, signature: int, laps: tuple[m.Lap, ...] = ()
+) -> m.Pace:
     return m.Pace(
-        check_seconds(seconds), min(check_seconds(working), seconds), operations, signature
+        check_seconds(seconds), min(check_seconds(working), seconds), operations, signature, laps
     )
 
 

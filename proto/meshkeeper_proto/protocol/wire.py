@@ -140,10 +140,8 @@ def write_to_worker(
             )
         case m.Recovering(generation, close):
             out.recovering.CopyFrom(pb.Recovering(generation=generation, close=close))
-        case m.Probe(generation, probe, stack, pid, history):
-            out.probe.CopyFrom(
-                pb.Probe(generation=generation, id=probe, stack=stack, pid=pid, history=history)
-            )
+        case m.Probe(generation, probe, stack, pid):
+            out.probe.CopyFrom(pb.Probe(generation=generation, id=probe, stack=stack, pid=pid))
         case m.Blame(generation, text):
             out.blame.CopyFrom(pb.Blame(generation=generation, text=text[:MAX_BLAME_LENGTH]))
 
@@ -186,7 +184,7 @@ def read_to_worker(message: pb.CoordinatorMessage) -> m.ToWorker | m.ToSampler |
             return m.Recovering(message.recovering.generation, tuple(message.recovering.close))
         case "probe":
             p = message.probe
-            return m.Probe(p.generation, p.id, p.stack, p.pid, p.history)
+            return m.Probe(p.generation, p.id, p.stack, p.pid)
         case "blame":
             return m.Blame(message.blame.generation, message.blame.text[:MAX_BLAME_LENGTH])
     return None

@@ -996,12 +996,25 @@ class Pace(google.protobuf.message.Message):
     WORKING_SECONDS_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
+    LAP_FINISHED_FIELD_NUMBER: builtins.int
+    LAP_WORKING_SECONDS_FIELD_NUMBER: builtins.int
+    LAP_WAITING_SECONDS_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     working_seconds: builtins.float
     """The part of it in which it waited for no operation."""
     operations: builtins.int
     signature: builtins.int
     """Equal on ranks that issue the same operations."""
+    @property
+    def lap_finished(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The long laps that ended in it. In a lap the worker finishes no operation, and the number of
+        those that it has finished before names the lap. Large jobs send none.
+        """
+
+    @property
+    def lap_working_seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def lap_waiting_seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(
         self,
         *,
@@ -1009,8 +1022,11 @@ class Pace(google.protobuf.message.Message):
         working_seconds: builtins.float = ...,
         operations: builtins.int = ...,
         signature: builtins.int = ...,
+        lap_finished: collections.abc.Iterable[builtins.int] | None = ...,
+        lap_working_seconds: collections.abc.Iterable[builtins.float] | None = ...,
+        lap_waiting_seconds: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["operations", b"operations", "seconds", b"seconds", "signature", b"signature", "working_seconds", b"working_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lap_finished", b"lap_finished", "lap_waiting_seconds", b"lap_waiting_seconds", "lap_working_seconds", b"lap_working_seconds", "operations", b"operations", "seconds", b"seconds", "signature", b"signature", "working_seconds", b"working_seconds"]) -> None: ...
 
 global___Pace = Pace
 
@@ -1032,7 +1048,6 @@ class Progress(google.protobuf.message.Message):
     HAS_OPERATED_FIELD_NUMBER: builtins.int
     EXITING_FIELD_NUMBER: builtins.int
     MESHES_FIELD_NUMBER: builtins.int
-    HISTORY_FIELD_NUMBER: builtins.int
     generation: builtins.str
     """Empty from a `watch_only` worker that waits to join."""
     probe: builtins.int
@@ -1076,10 +1091,6 @@ class Progress(google.protobuf.message.Message):
         once on each connection and when they change, and replace the worker's earlier ones.
         """
 
-    @property
-    def history(self) -> global___WorkHistory:
-        """If the Probe asked."""
-
     def __init__(
         self,
         *,
@@ -1095,10 +1106,9 @@ class Progress(google.protobuf.message.Message):
         has_operated: builtins.bool = ...,
         exiting: builtins.bool = ...,
         meshes: collections.abc.Iterable[global___Mesh] | None = ...,
-        history: global___WorkHistory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["child", b"child", "history", b"history", "pace", b"pace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child", b"child", "exiting", b"exiting", "generation", b"generation", "has_operated", b"has_operated", "history", b"history", "meshes", b"meshes", "pace", b"pace", "pid", b"pid", "positions", b"positions", "probe", b"probe", "stack", b"stack", "still_seconds", b"still_seconds", "user_frame", b"user_frame"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["child", b"child", "pace", b"pace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child", b"child", "exiting", b"exiting", "generation", b"generation", "has_operated", b"has_operated", "meshes", b"meshes", "pace", b"pace", "pid", b"pid", "positions", b"positions", "probe", b"probe", "stack", b"stack", "still_seconds", b"still_seconds", "user_frame", b"user_frame"]) -> None: ...
 
 global___Progress = Progress
 
@@ -1130,27 +1140,6 @@ class Child(google.protobuf.message.Message):
 global___Child = Child
 
 @typing.final
-class WorkHistory(google.protobuf.message.Message):
-    """When a worker has lately worked and when it has waited, in slots of 50 ms on the Unix clock."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    FIRST_SLOT_FIELD_NUMBER: builtins.int
-    WORKING_FIELD_NUMBER: builtins.int
-    first_slot: builtins.int
-    working: builtins.bytes
-    """One for each slot: 1 if it worked, 0 if it waited for an operation."""
-    def __init__(
-        self,
-        *,
-        first_slot: builtins.int = ...,
-        working: builtins.bytes = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["first_slot", b"first_slot", "working", b"working"]) -> None: ...
-
-global___WorkHistory = WorkHistory
-
-@typing.final
 class Probe(google.protobuf.message.Message):
     """Asks a worker for its Progress."""
 
@@ -1160,13 +1149,11 @@ class Probe(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
-    HISTORY_FIELD_NUMBER: builtins.int
     generation: builtins.str
     id: builtins.int
     stack: builtins.bool
     pid: builtins.int
     """Asks only for the stack of this other worker on the same host, whose interpreter doesn't answer."""
-    history: builtins.bool
     def __init__(
         self,
         *,
@@ -1174,9 +1161,8 @@ class Probe(google.protobuf.message.Message):
         id: builtins.int = ...,
         stack: builtins.bool = ...,
         pid: builtins.int = ...,
-        history: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "history", b"history", "id", b"id", "pid", b"pid", "stack", b"stack"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "id", b"id", "pid", b"pid", "stack", b"stack"]) -> None: ...
 
 global___Probe = Probe
 
