@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from .._health.monitor import MonitorTask
 from .._protocol.session import Session
 from .._torch import communicators
 from .._torch.held_group import HeldGroup
 
 _POLL_SECONDS = 1.0
-# A group that is being aborted can hold the thread up.
 _STOP_SECONDS = 1.0
 
 
@@ -26,9 +25,8 @@ class ConnectedReporter:
         """`changing` takes the lock, under which `held_groups` is called."""
         self._changing = changing
         self._held_groups = held_groups
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="meshkeeper-connected", daemon=True)
-        self._thread.start()
+        self._task = MonitorTask("reporting connected groups", self._poll)
+        self._task.start(_POLL_SECONDS)
 
     @staticmethod
     def is_needed_for(held: HeldGroup) -> bool:
@@ -37,14 +35,9 @@ class ConnectedReporter:
 
     def stop(self) -> None:
         """The caller must not hold the lock."""
-        self._stop.set()
-        self._thread.join(_STOP_SECONDS)
+        self._task.stop(_STOP_SECONDS)
 
-    def _run(self) -> None:
-        while not self._stop.wait(_POLL_SECONDS):
-            self._report()
-
-    def _report(self) -> None:
+    def _poll(self) -> float:
         with self._changing() as session:
             unconnected = [
                 held
@@ -52,6 +45,11 @@ class ConnectedReporter:
                 if self.is_needed_for(held) and session.holds(key)
                 if not session.slots[key].connected
             ]
+        if unconnected:  # Asking a group blocks while it is being aborted or shut down.
+            self._task.offload(lambda: self._report(unconnected))
+        return _POLL_SECONDS
+
+    def _report(self, unconnected: list[HeldGroup]) -> None:
         connected = [held for held in unconnected if communicators.is_connected(held.group)]
         if not connected:
             return

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from meshkeeper._health.recovery import freeing, lookout
+from meshkeeper._health.recovery import failure_monitor, freeing
 from meshkeeper._torch import severing
 from meshkeeper._torch.patches import traffic
 from tests.client.kit import backend_name, join, on_both_backends, tensor, total
@@ -69,7 +69,7 @@ def test_survivors_are_freed_when_the_replacement_arrives(server, ranks, dead, e
 @pytest.mark.parametrize("blocked_in", ["all_reduce", pytest.param("recv", marks=pytest.mark.slow)])
 def test_a_frozen_rank_is_given_up_once_its_replacement_waits(server, ranks, blocked_in):
     def mishap(job):
-        lookout.STANDSTILL_SECONDS = 1
+        failure_monitor.STANDSTILL_SECONDS = 1
         # NCCL connects a pair of ranks at its first transfer, and can't be freed from that.
         for peer in range(3):
             if job.rank in (peer, 3):
@@ -96,9 +96,9 @@ def test_a_frozen_rank_is_given_up_once_its_replacement_waits(server, ranks, blo
 @pytest.mark.slow
 def test_a_rank_that_only_the_coordinator_has_lost_is_not_given_up(server, ranks):
     def run(me):
-        lookout.STANDSTILL_SECONDS = 0
-        looks, look = [], lookout.Lookout._look
-        lookout.Lookout._look = lambda self, s: (look(self, s), looks.append(s.lost))
+        failure_monitor.STANDSTILL_SECONDS = 0
+        looks, look = [], failure_monitor.FailureMonitor._look
+        failure_monitor.FailureMonitor._look = lambda self, s: (look(self, s), looks.append(s.lost))
         job = Job(me)
         me.signal(f"running-{me.rank}")
         if me.rank == 0:

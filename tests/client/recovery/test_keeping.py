@@ -1,7 +1,5 @@
 """Which groups count as quiet. Nobody dies here, so only what a group was doing can cost it."""
 
-import threading
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -137,7 +135,7 @@ def test_a_group_stays_usable_and_is_kept_while_a_member_catches_up(server, rank
         if me.rank == 0:
             work = dist.all_reduce(total, group=everyone, async_op=True)
         else:
-            wait_until(lambda: "meshkeeper-recovery" in [t.name for t in threading.enumerate()])
+            wait_until(lambda: client._membership.session.peers_recovering)
             check_group(pair)
             work = dist.all_reduce(total, group=everyone, async_op=True)
             work.wait()

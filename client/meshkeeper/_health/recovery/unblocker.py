@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -11,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from ..._protocol.session import Session
 from ..._torch.held_group import HeldGroup
+from ..monitor import MonitorTask
 from . import carry_over, freeing
 
 log = logging.getLogger("meshkeeper")
@@ -35,27 +35,31 @@ class Unblocker:
         self._job = job
         self._changing = changing
         self._held_groups = held_groups
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="meshkeeper-recovery", daemon=True)
-        self._thread.start()
+        self._has_begun = False
+        self._severed: set[ProcessGroup] = set()
+        self._task = MonitorTask("freeing this rank for the recovery", self._poll)
+        self._task.start()
 
     def stop(self, timeout: float | None) -> None:
         """The caller must not hold the lock."""
-        self._stop.set()
-        self._thread.join(timeout)
+        self._task.stop(timeout)
+        self._severed.clear()  # The task and this object form a cycle, which would keep the groups.
 
-    def _run(self) -> None:
+    def _poll(self) -> float:
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin()
+        if doomed := [group for group in self._doomed() if group not in self._severed]:
+            self._severed.update(doomed)
+            self._task.offload(lambda: freeing.free(f"{self._job} is recovering", doomed))
+        return _POLL_SECONDS
+
+    def _begin(self) -> None:
         with self._changing() as session:
             held_groups, by_itself = self._held_groups(), session.terms is not None
         if not by_itself:  # attempts() logs the failure, and a job that grows has none.
             log.warning("%s is recovering: call recover()", self._job)
         carry_over.mark_broken(held_groups)
-        severed: set[ProcessGroup] = set()
-        while not self._stop.is_set():
-            doomed = [group for group in self._doomed() if group not in severed]
-            freeing.free(f"{self._job} is recovering", doomed)
-            severed.update(doomed)
-            self._stop.wait(_POLL_SECONDS)
 
     def _doomed(self) -> list[ProcessGroup]:
         with self._changing():

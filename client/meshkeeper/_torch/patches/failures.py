@@ -15,13 +15,12 @@ from . import waits
 @functools.cache  # The kernel lasts as long as the library does.
 def explain_with(explain: Callable[[], None]) -> torch.library.Library:
     """Call `explain` whenever a wait fails. It may raise a better error."""
-    plain_wait, functional = Work.wait, torch.ops._c10d_functional.wait_tensor.default
+    functional = torch.ops._c10d_functional.wait_tensor.default
     keys: Any = torch.DispatchKey
 
-    # pybind11 tells a subclass's override from a call to its base by this function's name.
-    def wait(self: Work, *args: Any, **kwargs: Any) -> Any:
+    def wait(rest: Callable[..., Any], work: Work, *args: Any, **kwargs: Any) -> Any:
         try:
-            return plain_wait(self, *args, **kwargs)
+            return rest(work, *args, **kwargs)
         except RuntimeError:
             explain()
             raise
@@ -33,7 +32,7 @@ def explain_with(explain: Callable[[], None]) -> torch.library.Library:
             explain()
             raise
 
-    Work.wait = waits.uncompiled(wait)  # type: ignore[method-assign]
+    waits.add(waits.WaitStep.EXPLAIN, wait)
     library = torch.library.Library("_c10d_functional", "IMPL")
     # Functional collectives, and so DTensors, wait in C++.
     if functional.has_kernel_for_dispatch_key(keys.CompositeExplicitAutograd):

@@ -27,7 +27,7 @@ from torch.distributed import ProcessGroup, Work, c10d_logger
 from torch.distributed import distributed_c10d as c10d
 
 from .. import severing
-from . import operations, waits
+from . import gloo_collectives, operations, waits
 
 _STARTS_AN_OPERATION = re.compile(
     r"_?(all_?(reduce|gather|to)|broadcast|reduce|gather|scatter|send|recv|barrier|end_coalescing)"
@@ -43,7 +43,7 @@ _installing = threading.Lock()
 
 
 def follow(group: ProcessGroup) -> None:
-    """Enter the group's operations in `waits.owners`, which is all that Gloo needs."""
+    """Enter the group's operations in `gloo_collectives.owners`, which is all that Gloo needs."""
     with _installing:
         _patch_starts()
         _patch_logger()
@@ -140,10 +140,10 @@ def _patch_logger() -> None:
 
 @functools.cache
 def _patch_waits() -> None:
-    plain_wait, plain_future, plain_is_completed = Work.wait, Work.get_future, Work.is_completed
+    plain_future, plain_is_completed = Work.get_future, Work.is_completed
 
-    def wait(self: Work, *args: Any, **kwargs: Any) -> Any:
-        result = plain_wait(self, *args, **kwargs)
+    def wait(rest: Callable[..., Any], self: Work, *args: Any, **kwargs: Any) -> Any:
+        result = rest(self, *args, **kwargs)
         if group := _works.get(self):
             _finish(group)
             _works.pop(self, None)
@@ -160,7 +160,8 @@ def _patch_waits() -> None:
             _check(group)
         return completed
 
-    for method in (wait, get_future, is_completed):
+    waits.add(waits.WaitStep.LINK, wait)
+    for method in (get_future, is_completed):
         _patch(Work, method.__name__, method)
 
 
@@ -181,7 +182,7 @@ def _starting(plain: Callable[..., Any]) -> Callable[..., Any]:
             _this_thread.is_in_method = False
             starts.pop(thread, None)
         if work is not None:
-            (_works if self in _guarded else waits.owners)[work] = self
+            (_works if self in _guarded else gloo_collectives.owners)[work] = self
         elif self in _guarded:
             _finish(self)
         return work

@@ -1,8 +1,8 @@
 """Gets DDP and DTensor out of a Gloo collective whose peer died in the middle of a message.
 
-Gloo never fails such a collective, and `waits` gives up on it only if Python does the waiting. DDP
-and functional collectives wait in C++, where they would stay until the group's timeout. So each
-of their waits is made in Python first, just before torch's own, which then finds the work done:
+Gloo never fails such a collective, and `gloo_collectives` gives up on it only if Python does the
+waiting. DDP and functional collectives wait in C++, where they would stay until the group's
+timeout. So each of their waits is made in Python first, and torch's own then finds the work done:
 
 - DDP's reducer waits for its buckets in a callback at the end of `backward`. Ours is queued first.
 - DDP waits for a broadcast of its parameters or buffers right away, and so do we.

@@ -21,15 +21,13 @@ from torch.distributed import distributed_c10d as c10d
 from .. import severing
 from ..transfers import Route as Route
 from ..transfers import log_of, logs, mark, unawaited, waiting
-from . import waits
+from . import gloo_collectives, waits
 
 Transfer = tuple[Route, int]
 """With its number on the route."""
 
 events = 0
 """Grows whenever a transfer starts, or a wait for one ends."""
-wait_for_others: Callable[..., Any] | None = None
-"""If set, it is given torch's `wait`, and the arguments of each wait that is not a transfer's."""
 
 
 def routes_of(group: ProcessGroup) -> tuple[Route, ...]:
@@ -46,35 +44,31 @@ def blocked() -> list[Transfer]:
 def install() -> None:
     for name in ("send", "recv", "recv_anysource"):
         setattr(ProcessGroup, name, _starter(name))
-    plain_wait: Any = Work.wait
+    waits.add(waits.WaitStep.TRANSFER, _wait)
 
-    # pybind11 tells a subclass's override from a call to its base by this function's name.
-    def wait(self: Work, *args: Any, **kwargs: Any) -> Any:
-        global events
-        key = id(self)
-        started: Any = unawaited.get(key)
-        if started is None or started[0]() is not self:
-            if wait_for_others and type(self) is Work:
-                return wait_for_others(plain_wait, self, *args, **kwargs)
-            return plain_wait(self, *args, **kwargs)
-        _, route, number = started
-        if number > route.awaited:
-            route.awaited = number
-        try:
-            waiting[key] = started
-            unawaited.pop(key, None)
-            if plain_wait(self, *args, **kwargs):
-                return True
-            raise waits.cut_off("send or receive")  # Only an interrupted wait returns False.
-        except RuntimeError as error:
-            if group := route.group():
-                severing.note_failure(group, f"a send or a receive failed: {error}")
-            raise
-        finally:
-            waiting.pop(key, None)
-            events += 1
 
-    Work.wait = waits.uncompiled(wait)  # type: ignore[method-assign]
+def _wait(rest: Callable[..., Any], work: Work, *args: Any, **kwargs: Any) -> Any:
+    global events
+    key = id(work)
+    started: Any = unawaited.get(key)
+    if started is None or started[0]() is not work:
+        return rest(work, *args, **kwargs)
+    _, route, number = started
+    if number > route.awaited:
+        route.awaited = number
+    try:
+        waiting[key] = started
+        unawaited.pop(key, None)
+        if waits.plain_wait(work, *args, **kwargs):  # The rest of the chain is for collectives.
+            return True
+        raise gloo_collectives.cut_off("send or receive")  # Only an interrupted wait returns False.
+    except RuntimeError as error:
+        if group := route.group():
+            severing.note_failure(group, f"a send or a receive failed: {error}")
+        raise
+    finally:
+        waiting.pop(key, None)
+        events += 1
 
 
 def _starter(name: str) -> Any:
@@ -106,7 +100,8 @@ def _starter(name: str) -> Any:
             unawaited[id(work)] = weakref.ref(work), route, number
         return work
 
-    start.__name__, start.__code__ = name, start.__code__.replace(co_name=name)  # As for `wait`.
+    # pybind11 tells a subclass's override from a call to its base by the function's name.
+    start.__name__, start.__code__ = name, start.__code__.replace(co_name=name)
     return waits.uncompiled(start)
 
 

@@ -1,52 +1,58 @@
-"""Makes a collective's `wait()` raise when Gloo has lost track of it, where it would hang.
+"""The one wrapper of `Work.wait`, and the ordered chain of steps behind it.
 
-When a connection breaks, Gloo fails the operations that wait for it, but forgets the one whose
-message was under way. Nothing can end that one before the group's timeout, so the wait is made in
-steps, and given up. A wait that torch makes in C++ doesn't come through here.
+Several features have a say in a wait, and each is turned on when the script first needs it. If each
+wrapped the method itself, the script's order of calls would decide which of them sees an error
+first. So each adds a step here, at a fixed place.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
-import sys
-import weakref
+import threading
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed import ProcessGroup, Work
-from torch.distributed import distributed_c10d as c10d
-
-from .. import groups, severing
-
-_STEP = timedelta(seconds=0.1)
-# c10d's OpType, without the transfers and the kinds of Work that take no timeout.
-_COLLECTIVES = frozenset([*range(12), 15])
-
-owners: weakref.WeakKeyDictionary[Work, ProcessGroup] = weakref.WeakKeyDictionary()
-"""Of the operations on links. A link fails alone, so only its own waits may be ended."""
+from torch.distributed import Work
 
 
-def wait(
-    has_broken: Callable[[ProcessGroup], bool],
-    plain_wait: Any,
-    work: Work,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """For `transfer_log.wait_for_others`. It also notes a failure, for `severing.failure`."""
-    try:
-        if not args and not kwargs and _is_gloo_collective(work):
-            return _wait_for_collective(work, plain_wait)
-        return plain_wait(work, *args, **kwargs)
-    except RuntimeError as error:
-        if work.is_completed():  # Else only this wait has timed out.
-            own = _group_of(work)
-            for group in [own] if own else filter(has_broken, groups.registered()):
-                severing.note_failure(group, f"a collective failed: {error}")
-        raise
+class WaitStep(enum.IntEnum):
+    """The places in the chain, from the caller down to torch."""
+
+    EXPLAIN = enum.auto()
+    """`failures` replaces an error with the reason that the guard of `--share` has for it."""
+    LINK = enum.auto()
+    """`link_results` refuses a result on NCCL if the link has failed meanwhile."""
+    TRANSFER = enum.auto()
+    """`transfer_log` notes which sends and receives are waited for."""
+    GLOO_COLLECTIVE = enum.auto()
+    """`gloo_collectives` gives up on a collective that Gloo has lost track of."""
+
+
+plain_wait: Any = Work.wait
+"""The end of the chain. This becomes the method that our wrapper replaces."""
+_chain = plain_wait
+_steps: dict[WaitStep, Callable[..., Any]] = {}
+_lock = threading.RLock()
+
+
+def add(place: WaitStep, step: Callable[..., Any]) -> None:
+    """Have each wait call `step(rest, work, *args, **kwargs)`, where `rest` is the next step."""
+    global _chain, plain_wait
+    with _lock:
+        is_first, _steps[place] = not _steps, step
+        chain = plain_wait = Work.wait if is_first else plain_wait
+        for inner in sorted(_steps, reverse=True):
+            chain = functools.partial(_steps[inner], chain)
+        _chain = chain
+        if is_first:
+            Work.wait = uncompiled(wait)  # type: ignore[method-assign]
+
+
+# pybind11 tells a subclass's override from a call to its base by this function's name.
+def wait(self: Work, *args: Any, **kwargs: Any) -> Any:
+    return (_chain if type(self) is Work else plain_wait)(self, *args, **kwargs)
 
 
 def uncompiled(function: Any) -> Any:
@@ -56,53 +62,3 @@ def uncompiled(function: Any) -> Any:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True
     return function
-
-
-def _is_gloo_collective(work: Any) -> bool:
-    # A Work doesn't say whose it is, and on NCCL a wait with a timeout means something else.
-    if work._get_op_type() not in _COLLECTIVES:
-        return False
-    configs = c10d._world.pg_backend_config
-    if _all_gloo(frozenset(configs.values())) and not torch.cuda.is_initialized():
-        return True
-    group = _group_of(work)
-    return group is not None and _all_gloo(frozenset([configs.get(group, "")]))
-
-
-@functools.cache
-def _all_gloo(configs: frozenset[str]) -> bool:
-    return {pair.rpartition(":")[2] for pair in ",".join(configs).split(",")} == {"gloo"}
-
-
-def _wait_for_collective(work: Work, plain_wait: Any) -> Any:
-    while True:
-        try:
-            return plain_wait(work, _STEP)
-        except RuntimeError:
-            pass
-        if work.is_completed():
-            return plain_wait(work)
-        if group := _group_of(work):
-            is_lost = severing.is_severed(group)
-        else:
-            is_lost = all(map(severing.is_severed, groups.registered())) or severing.any_stuck()
-        if is_lost and not work.is_completed():
-            raise cut_off("collective")
-
-
-def _group_of(work: Work) -> ProcessGroup | None:
-    """A Work doesn't say whose it is, but a waiting call such as `dist.all_reduce` does."""
-    if work in owners:
-        return owners[work]
-    frame = sys._getframe().f_back
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    group = frame.f_locals.get("group") if frame and frame.f_globals is vars(c10d) else None
-    return group if isinstance(group, ProcessGroup) else None
-
-
-def cut_off(what: str) -> RuntimeError:
-    error: RuntimeError = dist.DistNetworkError(
-        f"a connection to another rank was closed in the middle of this {what}"
-    )
-    return error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import time
@@ -15,6 +16,7 @@ from meshkeeper_proto.protocol.messages import Suspect
 from ..._protocol.session import Session
 from ..._torch import pending, severing, transfers
 from ..._torch.patches import traffic
+from ..monitor import MonitorTask
 from . import beacon, freeing
 
 log = logging.getLogger("meshkeeper")
@@ -24,7 +26,7 @@ _POLL_SECONDS = 0.1
 _SAMPLE_SECONDS = 0.5
 
 
-class Lookout:
+class FailureMonitor:
     """Runs while a default group that the client made stands. It has three tasks.
 
     Gloo can miss that a transfer's connection has closed. This ends the wait for it.
@@ -45,15 +47,15 @@ class Lookout:
         self._looks: dict[int, threading.Thread] = {}
         self._is_lost: dict[int, bool] = {}
         """The coordinator's latest word on each suspect, which may come during a look."""
-        self._stop = threading.Event()
+        self._is_stopped = False
         pending.write_off()
-        self._thread = threading.Thread(target=self._run, name="meshkeeper-lookout", daemon=True)
-        self._thread.start()
+        self._task = MonitorTask("the search for failures", self._poll)
+        self._task.start(_POLL_SECONDS)
 
     def stop(self, timeout: float | None) -> None:
         """The caller must not hold the driver's lock."""
-        self._stop.set()
-        self._thread.join(timeout)
+        self._is_stopped = True
+        self._task.stop(timeout)
 
     def examine(self, suspect: Suspect) -> None:
         """Doesn't block."""
@@ -78,9 +80,9 @@ class Lookout:
             session.confirm(suspect)
 
     def _stands_still(self) -> bool:
-        # In the reverse order of `_run`'s writes, so that new progress never gets the old time.
+        # In the reverse order of `_poll`'s writes, so that new progress never gets the old time.
         return (
-            not self._stop.is_set()
+            not self._is_stopped
             and pending.progress() == self._progress
             and time.monotonic() >= self._still_since + STANDSTILL_SECONDS
             and pending.on_any_backend()
@@ -95,19 +97,24 @@ class Lookout:
                 transfers.interrupt(started)
             self._waits[route, number] = (route, number) in earlier and traffic.is_cut_off(route)
 
-    def _run(self) -> None:
-        while not self._stop.wait(_POLL_SECONDS):
-            if torch.cuda.is_initialized():
-                _abort_after_errors()
-            if (now := time.monotonic()) >= self._sampled_at + _SAMPLE_SECONDS:
-                self._sampled_at = now
-                self._end_lost_waits()
-                if (progress := pending.progress()) != self._progress:
-                    self._still_since, self._progress = now, progress
+    def _poll(self) -> float:
+        if torch.cuda.is_initialized() and (reason := _watchdog_error()):
+            self._task.offload(functools.partial(_abort_all, reason))
+        elif (now := time.monotonic()) >= self._sampled_at + _SAMPLE_SECONDS:
+            self._sampled_at = now
+            self._end_lost_waits()
+            if (progress := pending.progress()) != self._progress:
+                self._still_since, self._progress = now, progress
+        return _POLL_SECONDS
 
 
-def _abort_after_errors() -> None:
+def _watchdog_error() -> str | None:
     for group in freeing.job_groups():
         if not severing.is_severed(group) and (error := severing.watchdog_error(group)):
-            log.warning("aborting all groups: %s on %s", error, group.group_name)
-            freeing.free(f"{error} on the group {group.group_name}")
+            return f"{error} on the group {group.group_name}"
+    return None
+
+
+def _abort_all(reason: str) -> None:
+    log.warning("aborting all groups: %s", reason)
+    freeing.free(reason)
