@@ -16,7 +16,7 @@ from .._arguments.settings import abort_grace
 from .._health.recovery import carry_over, freeing
 from .._health.recovery.beacon import Beacon
 from .._health.recovery.carry_over import Candidate
-from .._health.recovery.lookout import Lookout
+from .._health.recovery.failure_monitor import FailureMonitor
 from .._protocol.session import Session
 from .._torch import backends, devices, groups, watchdog
 from .._torch.patches import traffic
@@ -46,7 +46,7 @@ class OwnWorld:
         self._stores_in_use: set[str] = set()
         """The generations over whose stores NCCL groups that may be kept were built."""
         self._has_formed = False
-        self.lookout: Lookout | None = None
+        self.failure_monitor: FailureMonitor | None = None
         abort_grace()  # A bad value must not wait for the first failure to be found.
         self.beacon = Beacon()
         self._environment = watchdog.take_over(settings.backend)
@@ -95,14 +95,14 @@ class OwnWorld:
         self._settle(kept)
         return kept
 
-    def start_lookout(self, driver: Driver) -> None:
+    def start_failure_monitor(self, driver: Driver) -> None:
         freeing.reset()  # What an earlier client's groups went through is over.
-        self.lookout = Lookout(driver.changing)
+        self.failure_monitor = FailureMonitor(driver.changing)
 
-    def stop_lookout(self, timeout: float | None) -> None:
-        lookout, self.lookout = self.lookout, None
-        if lookout:
-            lookout.stop(timeout)
+    def stop_failure_monitor(self, timeout: float | None) -> None:
+        failure_monitor, self.failure_monitor = self.failure_monitor, None
+        if failure_monitor:
+            failure_monitor.stop(timeout)
 
     def _take_seat(self) -> None:
         """A tag names ranks, so a group is of no use to a worker whose rank has changed."""

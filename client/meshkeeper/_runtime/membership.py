@@ -137,7 +137,7 @@ class Membership:
         if self.links:
             self.links.on_new_generation()
         if self._own_world:
-            self._own_world.start_lookout(self.driver)
+            self._own_world.start_failure_monitor(self.driver)
         self._unblock_if_peers_recover()
 
     def _register(self, held: HeldGroup) -> None:
@@ -316,7 +316,7 @@ class Membership:
             reporter.stop()
         timeout = None if recovering else _UNBLOCKER_STOP_SECONDS
         if self._own_world:
-            self._own_world.stop_lookout(timeout)
+            self._own_world.stop_failure_monitor(timeout)
         if unblocker:
             unblocker.stop(timeout)
 
@@ -398,8 +398,8 @@ class Membership:
     def _on_news(self) -> None:
         while self.session.suspects:
             suspect = self.session.suspects.pop()
-            if self._own_world and (lookout := self._own_world.lookout):
-                lookout.examine(suspect)
+            if self._own_world and (failure_monitor := self._own_world.failure_monitor):
+                failure_monitor.examine(suspect)
         self._unblock_if_peers_recover()
 
     def _unblock_if_peers_recover(self) -> None:

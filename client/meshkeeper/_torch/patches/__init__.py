@@ -26,19 +26,21 @@ splitting     _get_split_source           the first build     only its members  
                                                               bound to a device
 graphs        CUDAGraph.capture_begin,    the first group on  NCCL can't destroy  never
               capture_end and reset       NCCL                a captured group
+waits         Work.wait                   its first step is   one ordered chain   never
+                                          added               for all the steps
 transfer_log  ProcessGroup.send, recv,    watching starts,    the flight recorder never
-              recv_anysource; Work.wait   or with `traffic`   misses transfers
+              recv_anysource; a wait step or with `traffic`   misses transfers
 traffic       ProcessGroup.               Meshkeeper first    a recovery keeps    never; `forget`
               recv_anysource and          builds a default    only groups with    ends the counting
               monitored_barrier; kernels  group, or counts    no message under    for one group
               for functional transfers    on a group          way
-waits         a collective's Work.wait,   with `traffic`      Gloo can miss that  never
-              through `transfer_log`                          a peer has died
+gloo_collectives  a wait step             with `traffic`      Gloo can miss that  never
+                                                              a peer has died
 link_results  ProcessGroup's operations   the first link      to know which Work  never; it acts
                                                               is a link's         only on links
               c10d_logger._get_msg_dict   the first link      an old instance's   never
                                                               error must get out
-              Work.wait, get_future and   the first link on   an aborted one      likewise
+              a wait step; get_future and the first link on   an aborted one      likewise
               is_completed                NCCL                raises nothing
 native_waits  a kernel for wait_tensor;   attempts() on the   DDP and DTensor     never
               an observer in `operations` CPU                 wait in C++
@@ -51,7 +53,7 @@ diversion     the code of a function: the with each of them   names imported    
               guard, monitored_barrier                        to us too
 operations    a kernel for each c10d::    the first `listen`  to see operations,  never; `forget`
               operator                                        also from C++       removes a listener
-failures      Work.wait; a kernel for     sharing first       to raise the        never
+failures      a wait step; a kernel for   sharing first       to raise the        never
               wait_tensor                 merges two groups   guard's reason
 threads       Thread.__init__ and         share()             to name a thread    never
               ThreadPoolExecutor.submit                       alike on all ranks
