@@ -42,9 +42,6 @@ def store_meshes(coordinator: RemoteCoordinator, meshes: Sequence[Mesh]) -> pb.A
         (request.templates if isinstance(mesh, Template) else request.meshes).append(
             codec.write_mesh(mesh)
         )
-    if request.templates:
-        # An older coordinator would drop them silently and store the rest. It refuses this call.
-        coordinator.listed("templates", pb.ListRequest())
     return coordinator.call("Apply", request) if meshes else pb.ApplyResponse()
 
 
