@@ -93,7 +93,8 @@ def _work(
 
 def _answer(message: m.FromWorker | None) -> m.ToWorker | None:
     if isinstance(message, m.Hello) and message.join:
-        return m.Joined(message.join.request, "generation", 1, "", False)
+        seat = message.claim.rank, message.claim.world_size
+        return m.Joined(message.join.request, "generation", 1, "", False, *seat)
     if isinstance(message, m.MeshRequest):
         grants = (m.Grant(identity.key, identity.key, n) for identity, n in message.wants)
         return m.Grants(message.request, tuple(grants))

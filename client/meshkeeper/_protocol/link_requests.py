@@ -120,17 +120,10 @@ def _await_grant(
     """Returns without a grant if the job begins to recover, after which its ranks may differ."""
     joined, pause = session.joined, _FIRST_LOG_SECONDS
     next_log = patience.clock() + pause
-    online_since = patience.clock()
     while not (slot.state.grant or slot.error):
         if session.joined is not joined or session.footing is not Footing.RUNNING:
             return
         now = patience.clock()
-        online_since = online_since if session.online else now
-        is_ignored = not slot.is_heard and now >= min(online_since + ANSWER_SECONDS, deadline)
-        if is_ignored and session.online and joined and not joined.knows_links:
-            raise MeshkeeperError(
-                "the coordinator doesn't know links: it is from an earlier release. Upgrade it."
-            )
         if now >= deadline:
             session.links.set_phase(slot, LinkPhase.TIMED_OUT)
             if not session.online or now >= deadline + ANSWER_SECONDS:

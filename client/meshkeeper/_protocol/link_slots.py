@@ -16,8 +16,6 @@ class LinkSlot:
     """One request for a link, and the instance that it was granted."""
 
     state: LinkState
-    is_heard: bool = False
-    """Whether the present coordinator has answered anything."""
     error: MeshkeeperError | None = None
     explanation: str = ""
     ended: str = ""
@@ -61,7 +59,7 @@ class LinkSlots:
     def repeat(self, is_parked: bool) -> None:
         """After a Hello, which voids all that the coordinator knew of this worker."""
         for slot in self._slots.values():
-            slot.is_heard, slot.lost = False, ()
+            slot.lost = ()
             is_over = slot.state.phase.is_final or slot.error or slot.ended
             if not is_over and (slot.state.grant or not is_parked):
                 self._send(slot.state)
@@ -70,7 +68,7 @@ class LinkSlots:
         slot = self._slots.get(news.key)
         if slot is None or slot.state.request != news.request:
             return
-        slot.is_heard, slot.lost = True, news.lost
+        slot.lost = news.lost
         slot.error = slot.error or news.error
         slot.ended = slot.ended or news.ended
         slot.explanation = news.waiting or slot.explanation

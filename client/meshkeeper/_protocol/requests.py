@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from meshkeeper_proto.errors import (
-    CoordinatorUnavailableError,
     MeshkeeperError,
     MissingRanksError,
     RankLostError,
@@ -134,8 +133,7 @@ def stand_by(session: Session, patience: Patience) -> Flow[None]:
         if session.refusal:
             raise copy.copy(session.refusal)
         if patience.clock() >= deadline:
-            unavailable = patience.unavailable(patience.timeout)
-            raise _with_line(unavailable, "A coordinator before 0.2.0 doesn't answer a spare.")
+            raise patience.unavailable(patience.timeout)
         yield Wait(deadline)
 
 
@@ -190,11 +188,6 @@ def look_up(
     session: Session, patience: Patience, name: str, site: str, template: str = ""
 ) -> Flow[MeshVersion]:
     """The generation's version of a mesh, which is copied from `template` if need be."""
-    if template and session.joined and not session.joined.knows_templates:
-        raise CoordinatorUnavailableError(
-            f"{session.claim.job} has joined a coordinator before 0.2.0, which has no templates. "
-            f"Upgrade it and restart the job, or apply the mesh {name} and ask for it by name."
-        )
     call = session.ask_mesh(name, None, site, template=template)
     yield from _complete(session, call, patience, patience.clock() + patience.timeout)
     assert call.mesh

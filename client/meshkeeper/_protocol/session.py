@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from meshkeeper_proto.errors import InvalidMeshError, MeshkeeperError
+from meshkeeper_proto.errors import CoordinatorUnavailableError, InvalidMeshError, MeshkeeperError
 from meshkeeper_proto.limits import MAX_GROUPS_PER_WORKER
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import Mesh, MeshVersion
+from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkNews
+from meshkeeper_proto.release import RELEASE
 
 from .link_slots import LinkSlots
 from .states import CallState, Footing, Move, next_phase
@@ -77,7 +80,7 @@ class Session:
         self.claim = claim
         self.online = False
         self.refusal: MeshkeeperError | None = None
-        """Why the coordinator ended the last stream, if it said so."""
+        """Why the coordinator can't be used: it ended the last stream so, or it is too old."""
         self.joined: m.Joined | None = None
         """The last generation that it was told of."""
         self.footing = Footing.NEW
@@ -151,6 +154,9 @@ class Session:
             if self.joined and message.generation == self.joined.generation:
                 self._on_notice(message)
             return
+        if isinstance(message, m.Joined | m.Standby) and _is_older(message.release):
+            self._refuse_coordinator(message.release)
+            return
         if isinstance(message, m.Standby):
             self._on_standby(message.outlook)
             return
@@ -171,11 +177,7 @@ class Session:
                 call.answer()
             case m.MeshReply():
                 call.mesh = message.mesh
-                if not call.wanted:
-                    call.answer()
-                elif call.state is CallState.PENDING:  # An older coordinator skips the groups.
-                    call.mesh_request = None
-                    self._send_request(call)
+                call.answer()
             case m.Failure():
                 call.answer(message.error)
             case m.Waiting():
@@ -354,6 +356,15 @@ class Session:
             turn = self._turns[call.mesh_name]
             self._send(m.Acquire(call.id, wants, call.mesh_name, call.site, turn))
 
+    def _refuse_coordinator(self, release: str) -> None:
+        self.refusal = CoordinatorUnavailableError(
+            f"the coordinator is older than this client: it runs "
+            f"{printable(release) or '0.2.0 or earlier'}, and this is Meshkeeper {RELEASE}. "
+            "Upgrade coordinators first."
+        )
+        if self.call and self.call.state is not CallState.ANSWERED:
+            self.call.answer(self.refusal)
+
     def _on_grants(self, call: Call, grants: Iterable[m.Grant]) -> None:
         for grant in grants:
             if call.wanted and call.wanted[0].key == grant.key:
@@ -381,8 +392,7 @@ class Session:
             call.answer()
 
     def _on_joined(self, joined: m.Joined) -> None:
-        if joined.world_size:  # An older coordinator assigns no ranks.
-            self.claim = self.claim.seated(joined.rank, joined.world_size)
+        self.claim = self.claim.seated(joined.rank, joined.world_size)
         self._change_generation(joined, Move.JOINED)
 
     def _change_generation(self, joined: m.Joined | None, move: Move) -> None:
@@ -409,3 +419,9 @@ class Session:
                 slot.doubted = notice.error
             else:
                 slot.spoiled = notice.error
+
+
+def _is_older(release: str) -> bool:
+    """Releases that differ only in their third number speak the same protocol."""
+    theirs, ours = (list(map(int, re.findall("[0-9]{1,9}", r)[:2])) for r in (release, RELEASE))
+    return theirs < ours

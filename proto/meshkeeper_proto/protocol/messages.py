@@ -9,7 +9,9 @@ from ..errors import MeshkeeperError
 from ..model.identity import Identity
 from ..model.mesh import Mesh, MeshVersion
 from ..model.ranks import Ranks
+from ..model.slices import Slices
 from ..model.values import value
+from ..release import RELEASE
 from .links import LinkNews, LinkState
 
 
@@ -57,12 +59,26 @@ class Claim:
 
 
 @value
+class Origin:
+    generation: str
+    world_size: int
+    run_id: str = ""
+    launch_id: str = ""
+
+
+@value
 class Terms:
     shrink_after: float | None = None
     min_world_size: int = 1
     has_state: bool = False
     built_size: int = 0
     finished: bool = False
+    slices: Slices | None = None
+    forbids_growth: bool = False
+    committed: bool = False
+    failed: bool = False
+    timed_out: bool = False
+    hung_after: float | None = None
 
 
 @value
@@ -113,6 +129,8 @@ class Hello:
     watched: bool = False
     terms: Terms | None = None
     beacon: str = ""
+    origin: Origin | None = None
+    on_probation: bool = False
 
 
 Wants = tuple[tuple[Identity, int], ...]
@@ -258,8 +276,8 @@ class Joined:
     rank: int = 0
     world_size: int = 0
     elastic: bool = False
-    knows_links: bool = True
-    knows_templates: bool = True
+    origin: Origin | None = None
+    release: str = RELEASE
 
 
 class Outlook(enum.IntEnum):
@@ -274,6 +292,8 @@ class Outlook(enum.IntEnum):
 @value
 class Standby:
     outlook: Outlook
+    origin: Origin | None = None
+    release: str = RELEASE
 
 
 @value

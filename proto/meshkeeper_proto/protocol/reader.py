@@ -21,6 +21,7 @@ from ..model.interning import interner
 from ..model.link import LinkDefinition
 from ..model.mesh import Mesh
 from ..model.ranks import Ranks
+from ..model.slices import Slices
 from ..model.text import (
     check_job_name,
     check_label,
@@ -161,6 +162,8 @@ class WorkerReader:
             hello.watched,
             terms=_read_terms(hello.terms) if hello.HasField("terms") else None,
             beacon=printable(hello.beacon),
+            origin=_read_origin(hello.origin) if hello.HasField("origin") else None,
+            on_probation=hello.on_probation,
         )
 
     def _mesh_request(self, request: pb.MeshRequest) -> m.MeshRequest:
@@ -287,9 +290,33 @@ _PHASES = {int(phase): phase for phase in m.Phase}
 
 
 def _read_terms(terms: pb.Terms) -> m.Terms:
-    after = terms.shrink_after if terms.HasField("shrink_after") else None
-    size = terms.min_world_size
-    return _intern(m.Terms(after, size, terms.has_state, terms.built_size, terms.finished))
+    outer, inner = terms.slices.outer, terms.slices.inner
+    return _intern(
+        m.Terms(
+            terms.shrink_after if terms.HasField("shrink_after") else None,
+            terms.min_world_size,
+            terms.has_state,
+            terms.built_size,
+            terms.finished,
+            Slices(outer, inner) if outer and inner else None,
+            terms.forbids_growth,
+            terms.committed,
+            terms.failed,
+            terms.timed_out,
+            terms.hung_after if terms.HasField("hung_after") else None,
+        )
+    )
+
+
+def _read_origin(origin: pb.Origin) -> m.Origin:
+    return _intern(
+        m.Origin(
+            check_label("the first generation", origin.generation),
+            min(origin.world_size, MAX_WORLD_SIZE),
+            check_label("the run id", origin.run_id),
+            check_label("the launch id", origin.launch_id),
+        )
+    )
 
 
 def _read_node(node: pb.Node) -> m.Node:

@@ -57,7 +57,8 @@ def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
     out.host, out.pid, out.run_id = claim.host, claim.pid, claim.run_id
     out.launch_id, out.release = claim.launch_id, claim.release
     out.generation_number, out.watched = hello.generation_number, hello.watched
-    out.beacon = hello.beacon
+    out.beacon, out.on_probation = hello.beacon, hello.on_probation
+    _write_origin(hello.origin, out.origin)
     out.spare, out.watch_only = claim.spare, claim.watch_only
     if claim.launch_rank is not None:
         out.launch_rank = claim.launch_rank
@@ -70,6 +71,18 @@ def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
         out.join.store_address = join.store_address
     if hello.report:
         _write_report(hello.report, out.report)
+
+
+def _write_origin(origin: m.Origin | None, out: pb.Origin) -> None:
+    if origin:
+        out.generation, out.world_size = origin.generation, origin.world_size
+        out.run_id, out.launch_id = origin.run_id, origin.launch_id
+
+
+def _read_origin(origin: pb.Origin) -> m.Origin | None:
+    if not origin.generation:
+        return None
+    return m.Origin(origin.generation, origin.world_size, origin.run_id, origin.launch_id)
 
 
 def _write_report(report: m.Report, out: pb.Report) -> None:
@@ -105,14 +118,14 @@ def write_to_worker(
             joined.number, joined.recovered = message.number, message.recovered
             joined.store_address, joined.elastic = message.store_address, message.elastic
             joined.rank, joined.world_size = message.rank, message.world_size
-            joined.knows_links, joined.knows_templates = (
-                message.knows_links,
-                message.knows_templates,
-            )
+            joined.knows_links = joined.knows_templates = True
+            joined.release = message.release
+            _write_origin(message.origin, joined.origin)
         case links.LinkNews():
             out.link.CopyFrom(links.write_news(message))
-        case m.Standby(outlook):
-            out.standby.outlook = pb.Outlook.ValueType(outlook)
+        case m.Standby(outlook, origin, release):
+            out.standby.outlook, out.standby.release = pb.Outlook.ValueType(outlook), release
+            _write_origin(origin, out.standby.origin)
         case m.Growth(generation, offered):
             out.growth.CopyFrom(pb.Growth(generation=generation, offered=offered))
         case m.MeshReply(request, mesh):
@@ -158,10 +171,12 @@ def read_to_worker(message: pb.CoordinatorMessage) -> m.ToWorker | m.ToSampler |
             return m.Grants(message.grants.request, grants)
         case "joined":
             j = message.joined
-            seat = j.rank, j.world_size, j.elastic, j.knows_links, j.knows_templates
+            seat = j.rank, j.world_size, j.elastic, _read_origin(j.origin), j.release
             return m.Joined(j.request, j.generation, j.number, j.store_address, j.recovered, *seat)
         case "standby" if message.standby.outlook in map(int, m.Outlook):
-            return m.Standby(m.Outlook(message.standby.outlook))
+            standby = message.standby
+            origin = _read_origin(standby.origin)
+            return m.Standby(m.Outlook(standby.outlook), origin, standby.release)
         case "link":
             return links.read_news(message.link)
         case "growth":

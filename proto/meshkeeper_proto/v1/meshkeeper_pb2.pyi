@@ -470,6 +470,8 @@ class Hello(google.protobuf.message.Message):
     LAUNCH_RANK_FIELD_NUMBER: builtins.int
     TERMS_FIELD_NUMBER: builtins.int
     BEACON_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    ON_PROBATION_FIELD_NUMBER: builtins.int
     WATCH_ONLY_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """Grows with each Hello, so that one delayed on an old connection is ignored."""
@@ -499,6 +501,8 @@ class Hello(google.protobuf.message.Message):
     """The rank that it was started with, which may not be its rank any more."""
     beacon: builtins.str
     """The host:port at which its peers can see that it runs. Empty if it has none."""
+    on_probation: builtins.bool
+    """It came as a spare or a replacement, and doesn't have the training's state yet."""
     watch_only: builtins.bool
     """It joins only to be watched, and its script doesn't wait for the join. It may do so before it
     has a default group.
@@ -516,6 +520,10 @@ class Hello(google.protobuf.message.Message):
     @property
     def terms(self) -> global___Terms:
         """Set once the worker is inside attempts()."""
+
+    @property
+    def origin(self) -> global___Origin:
+        """The launch that it has had a seat in, or that it was told to stand by for."""
 
     def __init__(
         self,
@@ -541,13 +549,63 @@ class Hello(google.protobuf.message.Message):
         launch_rank: builtins.int | None = ...,
         terms: global___Terms | None = ...,
         beacon: builtins.str = ...,
+        origin: global___Origin | None = ...,
+        on_probation: builtins.bool = ...,
         watch_only: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "join", b"join", "launch_rank", b"launch_rank", "node", b"node", "report", b"report", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watch_only", b"watch_only", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "join", b"join", "launch_rank", b"launch_rank", "node", b"node", "origin", b"origin", "report", b"report", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "on_probation", b"on_probation", "origin", b"origin", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watch_only", b"watch_only", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_launch_rank", b"_launch_rank"]) -> typing.Literal["launch_rank"] | None: ...
 
 global___Hello = Hello
+
+@typing.final
+class Origin(google.protobuf.message.Message):
+    """A launch, as it was when it formed its first generation. Every recovery passes this on, so it
+    tells launches apart even if they have no id.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    LAUNCH_ID_FIELD_NUMBER: builtins.int
+    generation: builtins.str
+    world_size: builtins.int
+    run_id: builtins.str
+    launch_id: builtins.str
+    def __init__(
+        self,
+        *,
+        generation: builtins.str = ...,
+        world_size: builtins.int = ...,
+        run_id: builtins.str = ...,
+        launch_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "launch_id", b"launch_id", "run_id", b"run_id", "world_size", b"world_size"]) -> None: ...
+
+global___Origin = Origin
+
+@typing.final
+class Slices(google.protobuf.message.Message):
+    """The products of a mesh's sizes before and after its -1 dim."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTER_FIELD_NUMBER: builtins.int
+    INNER_FIELD_NUMBER: builtins.int
+    outer: builtins.int
+    inner: builtins.int
+    def __init__(
+        self,
+        *,
+        outer: builtins.int = ...,
+        inner: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inner", b"inner", "outer", b"outer"]) -> None: ...
+
+global___Slices = Slices
 
 @typing.final
 class Terms(google.protobuf.message.Message):
@@ -560,15 +618,37 @@ class Terms(google.protobuf.message.Message):
     HAS_STATE_FIELD_NUMBER: builtins.int
     BUILT_SIZE_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    SLICES_FIELD_NUMBER: builtins.int
+    FORBIDS_GROWTH_FIELD_NUMBER: builtins.int
+    COMMITTED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    TIMED_OUT_FIELD_NUMBER: builtins.int
+    HUNG_AFTER_FIELD_NUMBER: builtins.int
     shrink_after: builtins.float
     """Unset: never."""
     min_world_size: builtins.int
     has_state: builtins.bool
     """It holds a copy of the training's state."""
     built_size: builtins.int
-    """The size of the last generation whose default group it built, or 0."""
+    """The size to go back to if a larger generation fails before its first commit, or 0."""
     finished: builtins.bool
     """All ranks have come to the end of their last attempt."""
+    forbids_growth: builtins.bool
+    """The job's state can't be spread over more ranks."""
+    committed: builtins.bool
+    """A commit has returned in its latest generation."""
+    failed: builtins.bool
+    """Its attempt in that generation has failed. It says so before it closes its groups, so that the
+    coordinator hears of the first failure before those that follow from it.
+    """
+    timed_out: builtins.bool
+    """That failure was an operation's timeout."""
+    hung_after: builtins.float
+    """A rank that still runs after so many seconds of a recovery counts as hung. Unset: never."""
+    @property
+    def slices(self) -> global___Slices:
+        """Of the job's default mesh, once the worker has asked for it. The store may have lost the mesh."""
+
     def __init__(
         self,
         *,
@@ -577,9 +657,18 @@ class Terms(google.protobuf.message.Message):
         has_state: builtins.bool = ...,
         built_size: builtins.int = ...,
         finished: builtins.bool = ...,
+        slices: global___Slices | None = ...,
+        forbids_growth: builtins.bool = ...,
+        committed: builtins.bool = ...,
+        failed: builtins.bool = ...,
+        timed_out: builtins.bool = ...,
+        hung_after: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_shrink_after", b"_shrink_after", "shrink_after", b"shrink_after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_shrink_after", b"_shrink_after", "built_size", b"built_size", "finished", b"finished", "has_state", b"has_state", "min_world_size", b"min_world_size", "shrink_after", b"shrink_after"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_hung_after", b"_hung_after", "_shrink_after", b"_shrink_after", "hung_after", b"hung_after", "shrink_after", b"shrink_after", "slices", b"slices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_hung_after", b"_hung_after", "_shrink_after", b"_shrink_after", "built_size", b"built_size", "committed", b"committed", "failed", b"failed", "finished", b"finished", "forbids_growth", b"forbids_growth", "has_state", b"has_state", "hung_after", b"hung_after", "min_world_size", b"min_world_size", "shrink_after", b"shrink_after", "slices", b"slices", "timed_out", b"timed_out"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_hung_after", b"_hung_after"]) -> typing.Literal["hung_after"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shrink_after", b"_shrink_after"]) -> typing.Literal["shrink_after"] | None: ...
 
 global___Terms = Terms
@@ -652,7 +741,7 @@ class MeshRequest(google.protobuf.message.Message):
     @property
     def wants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Want]:
         """The mesh's groups, from a worker that knows what the mesh must be. The request then goes on as
-        an Acquire, with no MeshReply. A coordinator that replies all the same is sent that Acquire.
+        an Acquire, with no MeshReply.
         """
 
     def __init__(
@@ -1468,6 +1557,8 @@ class Joined(google.protobuf.message.Message):
     ELASTIC_FIELD_NUMBER: builtins.int
     KNOWS_LINKS_FIELD_NUMBER: builtins.int
     KNOWS_TEMPLATES_FIELD_NUMBER: builtins.int
+    RELEASE_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     request: builtins.int
     generation: builtins.str
     number: builtins.int
@@ -1475,14 +1566,17 @@ class Joined(google.protobuf.message.Message):
     recovered: builtins.bool
     """Some of its workers come from recover(), and may keep groups."""
     rank: builtins.int
-    """The worker's seat. Both are 0 from a coordinator that doesn't assign ranks."""
+    """The worker's seat."""
     world_size: builtins.int
     elastic: builtins.bool
     """Any of its workers may be rank 0 of the next, so each opens a store when it joins again."""
     knows_links: builtins.bool
-    """The coordinator answers a LinkState. An older one ignores it."""
+    """Always set. Without them, workers of release 0.2.0 refuse to use links and templates."""
     knows_templates: builtins.bool
-    """It reads a MeshRequest's `template`. An older one would answer with any mesh of that name."""
+    release: builtins.str
+    """The coordinator's release. A worker refuses one that is older than its own."""
+    @property
+    def origin(self) -> global___Origin: ...
     def __init__(
         self,
         *,
@@ -1496,8 +1590,11 @@ class Joined(google.protobuf.message.Message):
         elastic: builtins.bool = ...,
         knows_links: builtins.bool = ...,
         knows_templates: builtins.bool = ...,
+        release: builtins.str = ...,
+        origin: global___Origin | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["elastic", b"elastic", "generation", b"generation", "knows_links", b"knows_links", "knows_templates", b"knows_templates", "number", b"number", "rank", b"rank", "recovered", b"recovered", "request", b"request", "store_address", b"store_address", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["elastic", b"elastic", "generation", b"generation", "knows_links", b"knows_links", "knows_templates", b"knows_templates", "number", b"number", "origin", b"origin", "rank", b"rank", "recovered", b"recovered", "release", b"release", "request", b"request", "store_address", b"store_address", "world_size", b"world_size"]) -> None: ...
 
 global___Joined = Joined
 
@@ -1508,13 +1605,24 @@ class Standby(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTLOOK_FIELD_NUMBER: builtins.int
+    RELEASE_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     outlook: global___Outlook.ValueType
+    release: builtins.str
+    """As in Joined."""
+    @property
+    def origin(self) -> global___Origin:
+        """The only launch that the spare may join, once it has seen one run."""
+
     def __init__(
         self,
         *,
         outlook: global___Outlook.ValueType = ...,
+        release: builtins.str = ...,
+        origin: global___Origin | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outlook", b"outlook"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["origin", b"origin", "outlook", b"outlook", "release", b"release"]) -> None: ...
 
 global___Standby = Standby
 
@@ -1780,7 +1888,7 @@ class ApplyRequest(google.protobuf.message.Message):
     def meshes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mesh]: ...
     @property
     def templates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mesh]:
-        """Their names have no slash. A coordinator without ListTemplates ignores them."""
+        """Their names have no slash."""
 
     def __init__(
         self,

@@ -73,6 +73,7 @@ class StoredGeneration(google.protobuf.message.Message):
     LAUNCH_ID_FIELD_NUMBER: builtins.int
     SHRUNK_FROM_FIELD_NUMBER: builtins.int
     LEFT_OVER_FIELD_NUMBER: builtins.int
+    FIRST_GENERATION_FIELD_NUMBER: builtins.int
     id: builtins.str
     number: builtins.int
     store_address: builtins.str
@@ -82,6 +83,8 @@ class StoredGeneration(google.protobuf.message.Message):
     launch_id: builtins.str
     shrunk_from: builtins.int
     """The size of the launch, if this generation is smaller."""
+    first_generation: builtins.str
+    """The id of its launch's first generation, if that is an earlier one."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The roster, by rank."""
@@ -108,8 +111,9 @@ class StoredGeneration(google.protobuf.message.Message):
         launch_id: builtins.str = ...,
         shrunk_from: builtins.int = ...,
         left_over: collections.abc.Iterable[builtins.int] | None = ...,
+        first_generation: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "id", b"id", "launch_id", b"launch_id", "left_over", b"left_over", "number", b"number", "pids", b"pids", "recovered", b"recovered", "run_id", b"run_id", "shrunk_from", b"shrunk_from", "store_address", b"store_address", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_generation", b"first_generation", "hosts", b"hosts", "id", b"id", "launch_id", b"launch_id", "left_over", b"left_over", "number", b"number", "pids", b"pids", "recovered", b"recovered", "run_id", b"run_id", "shrunk_from", b"shrunk_from", "store_address", b"store_address", "workers", b"workers"]) -> None: ...
 
 global___StoredGeneration = StoredGeneration
 

@@ -11,6 +11,7 @@ from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.link import LinkDefinition
 from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
+from meshkeeper_proto.protocol.messages import Origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +39,17 @@ class Roster:
     shrunk_from: int = 0
     left_over: tuple[int, ...] = ()
     """The ids of survivors that were left without a rank, and may not have heard of it."""
+    first_generation: str = ""
+    """The id of its launch's first generation, if that is an earlier one."""
 
     @property
     def launch_size(self) -> int:
         return self.shrunk_from or len(self.workers)
+
+    @cached_property
+    def origin(self) -> Origin:
+        first = self.first_generation or self.id
+        return Origin(first, self.launch_size, self.run_id, self.launch_id)
 
     @cached_property
     def stored_size(self) -> int:

@@ -15,6 +15,8 @@ from meshkeeper_proto.protocol.messages import (
     Grant,
     Grants,
     Join,
+    Origin,
+    Outlook,
     Phase,
     Terms,
     ToSampler,
@@ -45,6 +47,11 @@ class Timing:
     """How long ranks may be blocked before their job counts as hung."""
     slow_after: float = 20.0
     """How long a rank may lag before its job counts as slow."""
+
+    @property
+    def absence_grace(self) -> float:
+        """How long spares wait for ranks that haven't started, or for a launch that is lost."""
+        return 5 * self.reconnect_grace
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,7 +190,17 @@ class Worker:
     """Set while it is a spare that waits for a rank."""
     terms: Terms | None = None
     since: float = 0.0
-    """When it entered the lobby."""
+    """When it entered the lobby. For a spare, when it came or its outlook last changed."""
+    origin: Origin | None = None
+    """The only launch in which it may be seated as a spare."""
+    outlook: Outlook | None = None
+    """What it was last told as a spare."""
+    on_probation: bool = False
+    """It came as a spare or a replacement, and doesn't have the training's state yet."""
+    came_early: bool = False
+    """It claimed its rank while the worker that was launched with that rank was connected."""
+    awaits_turn: bool = False
+    """It has no launch id, but is known to be of a second launch, and so replaces nobody."""
     request: Request | None = None
     failed: Failed | None = None
     groups: dict[Group, tuple[int, Phase]] = field(default_factory=dict)
@@ -266,6 +283,11 @@ class Generation:
     """Its workers run `attempts()`."""
     finished: bool = False
     """They have all come to the end of their last attempt."""
+    abandoned: bool = False
+    """It has lost every worker that had the training's state."""
+    first_to_fail: Worker | None = None
+    is_blamed: bool = False
+    """Whether its failure has been counted against the workers that may have caused it."""
     growth_offered: bool = False
     spares_told: bool = False
 
@@ -290,9 +312,19 @@ class Lobby:
     """By rank, in the order that they came."""
     survivors: int = 0
     """How many of them are parked, and so come from an earlier generation."""
+    last_arrival: float = 0.0
     gave_up: set[int] = field(default_factory=set)
     others_seen: dict[Launch, LaunchStatus] = field(default_factory=dict)
     """Other launches, as they were when they began to give up."""
+
+
+@dataclass(slots=True)
+class Backoff:
+    """How often a worker, a host or growing has lately made a generation fail."""
+
+    failures: int = 0
+    last_at: float = 0.0
+    until: float = 0.0
 
 
 @dataclass(slots=True)
@@ -330,6 +362,7 @@ class Job:
     spares: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a claim to one, by id."""
     no_growth_until: float = 0.0
+    backoffs: dict[object, Backoff] = field(default_factory=dict)
     history: History = field(default_factory=History)
     effects: Effects = field(default_factory=Effects)
     deleted: bool = False

@@ -157,6 +157,7 @@ def _key_and_value(
             launch_id=write.launch_id,
             shrunk_from=write.shrunk_from,
             left_over=write.left_over,
+            first_generation=write.first_generation,
         )
         return f"{job}/generation/", generation.SerializeToString()
     key = _mesh_key("pin" if isinstance(write, Pin) else "mesh", write.mesh.mesh.name)
@@ -204,7 +205,7 @@ def _read(kind: str, value: bytes, own: bool) -> list[Write]:
             if not 0 < len(g.workers) == len(g.hosts) == len(g.pids):
                 raise ValueError("its roster is incomplete")
             roster = tuple(g.workers), tuple(g.hosts), tuple(g.pids), g.run_id, g.launch_id
-            elastic = g.shrunk_from, tuple(g.left_over)
+            elastic = g.shrunk_from, tuple(g.left_over), g.first_generation
             return [Roster(g.id, g.number, g.store_address, g.recovered, *roster, *elastic)]
         case "link":
             link = stored.StoredLink.FromString(value)
