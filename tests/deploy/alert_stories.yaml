@@ -110,6 +110,21 @@ tests:
               summary: hung has been stalled for over five minutes.
               description: Run `meshkeeper diagnose hung` to see behind whom.
 
+  - name: ten minutes in which all ranks save are no alert, and storage that stays out is
+    interval: 1m
+    input_series:
+      - {series: 'meshkeeper_verdict{training_job="saving", verdict="quiet"}', values: 1x9 0 1x9}
+      - {series: 'meshkeeper_verdict{training_job="hung", verdict="quiet"}', values: 0 1x19}
+    alert_rule_test:
+      - {alertname: MeshkeeperJobQuiet, eval_time: 9m, exp_alerts: []}
+      - alertname: MeshkeeperJobQuiet
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: hung}
+            exp_annotations:
+              summary: No rank of hung has issued an operation for 15 minutes.
+              description: Run `meshkeeper diagnose hung` to see where they are.
+
   - name: a loss that is soon recovered is no alert, and a mismatch is
     interval: 30s
     input_series:

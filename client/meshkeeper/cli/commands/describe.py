@@ -104,8 +104,8 @@ def _connected(summary: pb.JobSummary) -> str:
 
 
 def _verdict(job: pb.JobSummary) -> str:
-    if job.verdict in ("", "unknown", "healthy"):
-        return job.verdict or "unknown"
+    if job.verdict in ("unknown", "healthy"):
+        return job.verdict
     return f"{job.verdict}; `meshkeeper diagnose {job.name}` says why"
 
 

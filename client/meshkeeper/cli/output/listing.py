@@ -40,7 +40,7 @@ def _job_row(job: pb.JobSummary) -> dict[str, object]:
     return {
         "NAME": job.name,
         "STATE": job_state(job),
-        "VERDICT": job.verdict or "unknown",
+        "VERDICT": job.verdict,
         "GENERATION": job.generation or "",
         "WORKERS": f"{job.workers_connected}/{job.world_size}" if job.world_size else "",
         "MESHES": job.meshes,
@@ -56,7 +56,6 @@ def _job_document(job: pb.JobSummary) -> dict[str, Any]:
     return {
         **_fields(job),
         "active_at": timestamp(job.active_at),
-        "verdict": job.verdict or "unknown",
     }
 
 

@@ -117,8 +117,8 @@ class _Api:
         outline = await self._outline(request)
         job = outline.summary
         diagnosis, timeline, states, spares, groups = await asyncio.gather(
-            self._watched("Diagnose", job),
-            self._watched("GetTimeline", job),
+            self._ask("Diagnose", job),
+            self._ask("GetTimeline", job),
             self._worker_states(job),
             self._spares(job),
             self._groups(outline),
@@ -127,7 +127,7 @@ class _Api:
             {
                 **outline.document,
                 "diagnosis": diagnosis,
-                "timeline": timeline and timeline["entries"],
+                "timeline": timeline["entries"],
                 "worker_states": states,
                 "spares": spares,
                 "groups": groups.overview,
@@ -150,10 +150,7 @@ class _Api:
             ("outline", asked.name), lambda c: JobOutline(c.call("DescribeJob", asked))
         )
 
-    async def _watched(self, method: str, job: pb.JobSummary) -> Any:
-        """A coordinator that gives no verdicts is too old to have diagnoses and timelines."""
-        if not job.verdict:
-            return None
+    async def _ask(self, method: str, job: pb.JobSummary) -> Any:
         request = pb.NameRequest(name=job.name)
         return await self._read((method, job.name), lambda c: plain(c.call(method, request)))
 
@@ -166,11 +163,13 @@ class _Api:
 
     async def _workers(self, job: pb.JobSummary) -> WorkerIndex:
         request = pb.ListRequest(job=job.name)
+        # One spare may die as another comes, and then no count shows it.
+        counts_tell = _is_settled(job) and not job.spares
         return await self._read(
             ("workers", job.name, job.generation),
             lambda c: WorkerIndex(c.stream("ListWorkers", request)),
             pause=job.world_size / _RANKS_LISTED_PER_SECOND,
-            version=(job.state, job.workers_connected, job.spares) if _is_settled(job) else None,
+            version=(job.state, job.workers_connected) if counts_tell else None,
         )
 
     async def _groups(self, outline: JobOutline) -> GroupIndex:
@@ -185,5 +184,4 @@ class _Api:
 
 
 def _is_settled(job: pb.JobSummary) -> bool:
-    states = ("idle", "running", "degraded") if job.verdict else ("idle", "running")
-    return job.state in states and not job.requests_waiting
+    return job.state in ("idle", "running", "degraded") and not job.requests_waiting

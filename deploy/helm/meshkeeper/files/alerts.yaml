@@ -62,6 +62,16 @@ groups:
           summary: "{{ $labels.training_job }} has been stalled for over five minutes."
           description: Run `meshkeeper diagnose {{ $labels.training_job }}` to see behind whom.
 
+      - alert: MeshkeeperJobQuiet
+        # A job is rightly quiet while all of its ranks save, evaluate or compile.
+        expr: max by (namespace, training_job) (meshkeeper_verdict{verdict="quiet"}) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: No rank of {{ $labels.training_job }} has issued an operation for 15 minutes.
+          description: Run `meshkeeper diagnose {{ $labels.training_job }}` to see where they are.
+
       - alert: MeshkeeperJobBlocked
         expr: max by (namespace, training_job) (meshkeeper_verdict{verdict=~"mismatch|lost"}) == 1
         for: 1m

@@ -85,12 +85,12 @@ class RawJob:
         self.culprit = None
         self.send(range(self.size), lambda _: self._progress())
 
-    def add_spare(self, host):
+    def add_spare(self, host, number=0):
         join = pb.Join(request=1)
         hello = pb.Hello(
             epoch=1, job=self.name, host=host, pid=7, world_size=1, spare=True, join=join
         )
-        self.send([self.size], lambda _: {"hello": hello})
+        self.send([self.size + number], lambda _: {"hello": hello})
 
     def go_on_without(self, ranks):
         """Evict those ranks. The others recover, and agree to shrink at once."""

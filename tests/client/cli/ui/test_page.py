@@ -2,7 +2,6 @@
 
 import random
 import re
-from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
@@ -13,7 +12,7 @@ from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import links
 from tests.client.cli.commands import Cli
 from tests.client.cli.ui.jobs import RawJob
-from tests.support.browser import Ui, chromium
+from tests.support.browser import Ui
 from tests.support.servers import Server
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -33,39 +32,6 @@ FIND_CULPRIT = """canvas => {
   const middle = (values) => (Math.min(...values) + Math.max(...values) + 1) / 2;
   return xs.length ? { x: middle(xs), y: middle(ys) } : null;
 }"""
-
-
-@pytest.fixture
-def server(tmp_path):
-    with Server(tmp_path / "server", "--stall-after", "1s") as running:
-        yield running
-
-
-@pytest.fixture
-def later():
-    """Enters a context until the test ends."""
-    with ExitStack() as stack:
-        yield stack.enter_context
-
-
-@pytest.fixture
-def visit(cores):
-    """Opens a link in a fresh profile. No page may raise, break its policy, or go elsewhere."""
-    faults = []
-
-    def visit(link, width=1280, **options):
-        page = browser.new_page(viewport={"width": width, "height": 700}, **options)
-        page.set_default_timeout(60_000)
-        origin = link.partition("#")[0]
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("request", lambda r: r.url.startswith(origin) or faults.append(r.url))
-        page.on("console", lambda m: "Policy" not in m.text or faults.append(m.text))
-        page.goto(link)
-        return page
-
-    with chromium() as browser:
-        yield visit
-    assert faults == []
 
 
 def click_the_culprit(page):
@@ -252,3 +218,4 @@ def test_a_link_shows_with_its_members_and_what_it_waits_for(cli, server, later,
     row = re.compile("weights.*job-42: 0, engine: all.*waiting")
     expect(page.locator("#links tbody tr")).to_contain_text(row)
     expect(page.locator("#requests")).to_contain_text("engine is not running")
+    expect(page.locator("#links")).to_contain_text("engine is not running")

@@ -20,9 +20,7 @@ from meshkeeper.cli.ui import reader
 from meshkeeper.cli.ui.access import Access
 from meshkeeper.cli.ui.routes import application
 from meshkeeper_proto.errors import CoordinatorUnavailableError
-from tests.client.cli.commands import Cli
 from tests.client.cli.ui.jobs import RawJob
-from tests.compatibility.releases import extract
 from tests.support.browser import Ui
 from tests.support.calls import Operator
 from tests.support.certificates import Authority
@@ -118,16 +116,6 @@ def test_unusable_flags_are_named(alone, nowhere, tmp_path):
         assert "already in use" in alone.fails("ui", "--listen", address)
     alone.environment["MESHKEEPER_TLS_CA"] = str(Authority(tmp_path).ca)
     assert "in the clear" in alone.fails("ui", "--listen", ":0")
-
-
-@pytest.mark.slow
-def test_it_shows_what_a_coordinator_of_the_first_release_knows(tmp_path):
-    with extract(tmp_path).coordinator(tmp_path / "old.db") as old:
-        cli = Cli(MESHKEEPER_ADDRESS=old.address)
-        cli.apply("name: job-42\ndims: [{name: dp, size: 2}]")
-        with Ui(cli) as ui:
-            job = json.loads(get(ui, "/api/jobs/job-42").text)
-    assert (job["meshes"][0]["name"], job["diagnosis"], job["timeline"]) == ("job-42", None, None)
 
 
 def test_an_update_of_a_running_job_lists_no_workers_or_groups(server, monkeypatch):

@@ -44,7 +44,7 @@ function updateChildren(parent, wanted) {
 
 function updateNode(old, wanted) {
   if (old.nodeType === Node.TEXT_NODE) {
-    if (old.data !== wanted.data) old.data = wanted.data;
+    updateText(old, wanted.data);
     return;
   }
   if (old.localName.includes("-")) return; // A custom element looks after itself.
@@ -55,4 +55,20 @@ function updateNode(old, wanted) {
     else old.setAttribute(name, value);
   }
   updateChildren(old, [...wanted.childNodes]);
+}
+
+/** Replacing all of a text would clear a selection in it, so only the words that differ are. */
+function updateText(node, text) {
+  if (node.data === text) return;
+  const [before, after] = [node.data, text].map((whole) => whole.split(/(?<=\s)/));
+  // Where the words don't pair up, the text is a new one from its first difference on.
+  if (before.length !== after.length) {
+    const same = before.findIndex((word, at) => word !== after[at]);
+    for (const words of [before, after]) words.push(words.splice(same < 0 ? before.length : same).join(""));
+  }
+  let offset = 0;
+  for (const [at, word] of after.entries()) {
+    if (word !== before[at]) node.replaceData(offset, before[at].length, word);
+    offset += word.length;
+  }
 }

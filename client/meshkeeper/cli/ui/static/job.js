@@ -16,12 +16,11 @@ const HEADLINES = {
   degraded: "Some of its workers are gone.",
   failed: "Its last run ended badly.",
   idle: "It isn't running.",
-  unknown: "This coordinator is too old to watch jobs.",
 };
 
 export function jobView(job) {
   const { summary } = job;
-  const health = healthOf({ ...summary, verdict: job.diagnosis?.verdict ?? summary.verdict });
+  const health = healthOf({ ...summary, verdict: job.diagnosis.verdict });
   const look = lookOf(HEALTH, health);
   const column = (sections) => h("div.column", null, sections.map((section) => section(job)));
   return h("div", { "data-key": `job ${summary.name}` },
@@ -43,13 +42,13 @@ export function jobView(job) {
 
 function headline(job, health, look) {
   const failure = firstFailure(job);
-  let text = job.diagnosis?.verdict === health ? job.diagnosis.headline : HEADLINES[health];
+  let text = job.diagnosis.verdict === health ? job.diagnosis.headline : HEADLINES[health];
   if (failure) text = `Its last run ended badly. ${capitalized(failure.text)}`;
   return h(`p.headline.${failure ? "bad" : look.tone}`, { id: "headline" }, text);
 }
 
 function culprits({ diagnosis }) {
-  if (!diagnosis?.culprits.length) return null;
+  if (!diagnosis.culprits.length) return null;
   const all = diagnosis.culprit_ranks;
   const isCut = countRanks(all) > diagnosis.culprits.length;
   return card("culprits", countRanks(all) > 1 ? "Culprits" : "Culprit",
@@ -65,7 +64,7 @@ function culprits({ diagnosis }) {
 }
 
 function chain({ diagnosis }) {
-  if (!diagnosis?.chain.length) return null;
+  if (!diagnosis.chain.length) return null;
   return card("chain", "Chain of waits", null,
     h("ol.steps", null, diagnosis.chain.map((step, at) => h("li", null,
       mark({ tone: "warn", mark: at + 1 }),
@@ -106,20 +105,21 @@ function links({ links }) {
   const side = ({ job, ranks }) => `${job}: ${ranks.length > 0 ? formatRanks(ranks) : "all"}`;
   return links.length > 0 && card("links", "Links to other jobs", null,
     table(["Link", "Members", "State", "Instances", "Backend"],
-      links.map(({ definition: { name, sides, backend }, state, instances, tag }) =>
+      links.map(({ definition: { name, sides, backend }, state, instances, tag, waiting }) =>
         h("tr", { "data-key": tag },
           h("th", { scope: "row", title: tag }, name),
           h("td", null, sides.map(side).join(", ")),
           h("td", null, badge(lookOf(LINK_STATES, state), state)),
           h("td", null, number(instances)),
-          h("td", null, backend)))));
+          h("td", null, backend)))),
+    links.map(({ waiting }) => waiting && h("pre", null, waiting)));
 }
 
 function timeline(job) {
   return card("timeline", "Timeline", h("span.muted", null, "Newest first"),
-    job.timeline?.length
+    job.timeline.length
       ? h("ol.steps", null, job.timeline.toReversed().map(event))
-      : h("p.empty", null, job.timeline ? "Nothing has happened yet." : "This coordinator keeps none."));
+      : h("p.empty", null, "Nothing has happened yet."));
 }
 
 function event({ at, kind, ranks, text, count, last_at, stack: frames }) {

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { badge, table } from "./parts.js";
-import { link, route } from "./route.js";
+import { link, linkWith, route } from "./route.js";
 import { HEALTH, healthOf, lookOf } from "./states.js";
 import { ago, counted, number } from "./words.js";
 
@@ -13,9 +13,11 @@ export function jobsView({ jobs }) {
   const sorted = jobs
     .map((job) => ({ ...job, health: healthOf(job) }))
     .sort((a, b) => order.indexOf(a.health) - order.indexOf(b.health));
-  const filter = route().filter ?? "";
+  const { filter = "", health: chosen } = route();
   const wanted = filter.trim().toLowerCase();
-  const found = sorted.filter((job) => job.name.toLowerCase().includes(wanted) || job.health === wanted);
+  const found = sorted
+    .filter((job) => !chosen || job.health === chosen)
+    .filter((job) => job.name.toLowerCase().includes(wanted) || job.health === wanted);
   const hidden = found.length - MOST_ROWS;
   return h("div", { "data-key": "jobs" },
     h("div.title", null,
@@ -27,8 +29,8 @@ export function jobsView({ jobs }) {
     h("nav.tiles", { "aria-label": "Jobs by health" },
       [...Map.groupBy(sorted, (job) => job.health)].map(([health, { length }]) =>
         h("a", {
-          "data-key": health, "aria-current": health === wanted,
-          href: link({ filter: health === wanted ? null : health }),
+          "data-key": health, "aria-current": health === chosen,
+          href: linkWith({ health: health === chosen ? null : health }),
         }, h("b", null, number(length)), badge(lookOf(HEALTH, health), health)))),
     h("section.card", { id: "jobs", "aria-label": "Jobs" },
       found.length > 0

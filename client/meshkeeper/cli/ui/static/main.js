@@ -5,8 +5,8 @@ import "./grid.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { pickedRank, scene, withChoices } from "./mesh.js";
-import { Poll } from "./poll.js";
-import { choose, link, route, stowKey } from "./route.js";
+import { Poll, offerKey } from "./poll.js";
+import { choose, link, route, takeKey } from "./route.js";
 import { healthOf } from "./states.js";
 import { clock } from "./words.js";
 
@@ -25,11 +25,19 @@ const view = document.getElementById("view");
 const page = new Poll(render);
 const picked = new Poll(render);
 let shownJob;
+// A view is empty until its data has come, which is too late for the browser to restore its position.
+const scrollPositions = new Map();
+let scrollOnceLoaded = null;
+history.scrollRestoration = "manual";
 
 function navigate() {
-  stowKey();
+  offerKey(takeKey());
   const { job, filter } = route();
   const path = job ? `api/jobs/${encodeURIComponent(job)}` : "api/jobs";
+  if (job !== shownJob) {
+    if (scrollOnceLoaded === null) scrollPositions.set(shownJob, scrollY);
+    scrollOnceLoaded = scrollPositions.get(job) ?? 0;
+  }
   page.follow(path);
   picked.follow(job && pickedRank() !== null ? `${path}/ranks/${pickedRank()}` : null);
   render();
@@ -50,6 +58,10 @@ function render() {
   if (data) update(view, job ? jobView(job) : jobsView(data));
   else update(view, !problem && h("p.empty", null, "Loading…"));
   view.querySelector("rank-grid")?.show(scene(job));
+  if (data && scrollOnceLoaded !== null) {
+    scrollTo(0, scrollOnceLoaded);
+    scrollOnceLoaded = null;
+  }
   const health = job && !problem && healthOf(job.summary);
   document.title = [name, health, "Meshkeeper"].filter(Boolean).join(" · ");
 }
@@ -85,7 +97,7 @@ addEventListener("input", ({ target: { name, value } }) => {
   choose(name === "rank" ? { rank: value.trim(), group: null } : { [name]: value });
 });
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape") choose({ rank: null, group: null, filter: null });
+  if (event.key === "Escape") choose({ rank: null, group: null, filter: null, health: null });
   if (event.key === "/" && event.target.localName !== "input") {
     event.preventDefault();
     view.querySelector("input")?.focus();

@@ -21,8 +21,10 @@ export function withChoices(job, details) {
   return { ...job, drawable, mesh, group, details, states: rankStates(job), rank: pickedRank() };
 }
 
+/** The page prints numbers as 2,741, so it reads them that way too. */
 export function pickedRank() {
-  return /^\d{1,7}$/.test(route().rank ?? "") ? Number(route().rank) : null;
+  const typed = route().rank ?? "";
+  return /^(\d{1,7}|\d{1,3}([, ]\d{3}))$/.test(typed) ? Number(typed.replace(/\D/, "")) : null;
 }
 
 /** What <rank-grid> is to draw. */
@@ -75,10 +77,13 @@ function legend({ states, rank }) {
 }
 
 export function pickedCard({ rank, states, mesh, details, group }) {
-  if (rank === null) return null;
+  if (!route().rank) return null;
   const close = h("a.close", { href: linkWith({ rank: null, group: null }) }, "Close");
   const state = RANK_STATES[states[rank]];
-  if (!state) return card("rank", `Rank ${rank}`, close, h("p.empty", null, "The job has no such rank."));
+  if (!state) {
+    const range = states.length > 0 && ` Its ranks go from 0 to ${number(states.length - 1)}.`;
+    return card("rank", `Rank ${route().rank}`, close, h("p.empty", null, "The job has no such rank.", range));
+  }
   const place = expand(mesh.ranks).indexOf(rank);
   return card("rank", `Rank ${rank}`, [badge(state, state.label), close],
     facts([

@@ -46,8 +46,28 @@ export class Poll {
   }
 }
 
+let offeredKey = null;
+
+/** All tabs share the stored key. A link may have an old one, so the server must accept it first. */
+export function offerKey(key) {
+  offeredKey = key ?? offeredKey;
+}
+
 async function fetchJson(path, signal) {
-  const key = localStorage.getItem("key");
+  const key = offeredKey;
+  if (key) {
+    const answer = await fetchWithKey(path, signal, key);
+    if (answer.problem?.kind === "NoServer") return answer;
+    offeredKey = null;
+    if (answer.problem?.kind !== "KeyNeeded") {
+      localStorage.setItem("key", key);
+      return answer;
+    }
+  }
+  return fetchWithKey(path, signal, localStorage.getItem("key"));
+}
+
+async function fetchWithKey(path, signal, key) {
   try {
     const response = await fetch(path, {
       headers: key ? { Authorization: `Bearer ${encodeURIComponent(key)}` } : {},

@@ -1,5 +1,5 @@
 // All that the reader has chosen is in the address, so that a link shows others the same thing:
-// #job=JOB&mesh=NAME&rank=N&group=TAG, or #filter=TEXT for the list of jobs.
+// #job=JOB&mesh=NAME&rank=N&group=TAG, or #filter=TEXT&health=NAME for the list of jobs.
 
 export function route() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -21,10 +21,9 @@ export function choose(changes) {
   dispatchEvent(new HashChangeEvent("hashchange"));
 }
 
-/** Move the server's key from the address to storage, so that no shared link gives it away. */
-export function stowKey() {
+/** Take the server's key out of the address, so that no shared link gives it away. */
+export function takeKey() {
   const { key } = route();
-  if (!key) return;
-  localStorage.setItem("key", key);
-  history.replaceState(null, "", linkWith({ key: null }));
+  if (key) history.replaceState(null, "", linkWith({ key: null }));
+  return key;
 }

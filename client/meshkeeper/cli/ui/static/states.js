@@ -8,6 +8,7 @@ export const HEALTH = {
   lost: { tone: "bad", mark: "✕" },
   mismatch: { tone: "bad", mark: "≠" },
   stalled: { tone: "bad", mark: "!" },
+  quiet: { tone: "warn", mark: "‖" },
   slow: { tone: "warn", mark: "▼" },
   degraded: { tone: "warn", mark: "▲" },
   failed: { tone: "bad", mark: "✕" },
@@ -20,8 +21,8 @@ export const HEALTH = {
 
 export function healthOf({ state, verdict, failed }) {
   if (failed) return "failed";
-  if (verdict && !["healthy", "unknown"].includes(verdict)) return verdict;
-  return state === "running" ? verdict || "unknown" : state;
+  if (!["healthy", "unknown"].includes(verdict)) return verdict;
+  return state === "running" ? verdict : state;
 }
 
 /** The look of a health or an event. One from a newer coordinator gets a neutral look. */
@@ -55,14 +56,14 @@ export const LINK_STATES = {
  */
 export const RANK_STATES = [
   { label: "culprit", tone: "bad", mark: "!", ringed: true,
-    ranks: (job) => job.diagnosis?.culprit_ranks },
+    ranks: (job) => job.diagnosis.culprit_ranks },
   { label: "failed first", tone: "bad", mark: "✕", ringed: true,
     ranks: (job) => firstFailure(job)?.ranks },
   { label: "joining", tone: "busy", mark: "+", hatch: "|", ranks: workers("joining") },
   { label: "gone", tone: "gone", mark: "✕", ringed: true,
-    ranks: (job) => job.diagnosis?.absent ?? workers("disconnected", "lost", "left")(job) },
+    ranks: (job) => job.diagnosis.absent },
   { label: "parked", tone: "busy", mark: "↻", hatch: "-", ranks: workers("parked") },
-  { label: "blocked", tone: "warn", mark: "⋯", hatch: "/", ranks: (job) => job.diagnosis?.blocked },
+  { label: "blocked", tone: "warn", mark: "⋯", hatch: "/", ranks: (job) => job.diagnosis.blocked },
   { label: "waits for a group", tone: "warn", mark: "◇", hatch: "\\", ranks: workers("waiting") },
   { label: "running", tone: "good", mark: "", ranks: workers("connected"),
     rest: (job) => job.summary.state !== "idle" && !job.worker_states },
@@ -85,7 +86,7 @@ export function rankStates(job) {
 
 /** The entry of the timeline that tells what ended an idle job's last run, if it ended badly. */
 export function firstFailure({ summary, timeline }) {
-  if (summary.state !== "idle" || !timeline) return undefined;
+  if (summary.state !== "idle") return undefined;
   const wasWell = ["started", "recovered", "resized", "returned", "finished"];
   const start = timeline.findLastIndex(({ kind }) => wasWell.includes(kind));
   return timeline.slice(start + 1).find(({ kind }) => ["failed", "lost"].includes(kind));
