@@ -2034,6 +2034,9 @@ class JobSummary(google.protobuf.message.Message):
     SPARES_FIELD_NUMBER: builtins.int
     LAUNCH_SIZE_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
+    CULPRIT_RANKS_FIELD_NUMBER: builtins.int
+    CULPRIT_FIELD_NUMBER: builtins.int
+    VERDICT_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"idle", "joining", "running", "degraded" (some workers are gone) or "recovering"."""
@@ -2054,7 +2057,17 @@ class JobSummary(google.protobuf.message.Message):
     launch_size: builtins.int
     """The size that the job was launched with, which is more than `world_size` if it has shrunk."""
     failed: builtins.bool
-    """It is idle, and its last run ended with an exception or a lost worker."""
+    """It is idle, and its last run ended with an exception, a lost worker or a hang."""
+    verdict_seconds: builtins.float
+    """Diagnosis's `seconds`."""
+    @property
+    def culprit_ranks(self) -> global___RankList:
+        """As in Diagnosis, also for a job that has ended."""
+
+    @property
+    def culprit(self) -> global___Culprit:
+        """The first culprit, without its stacks. It may be a rank of another job."""
+
     def __init__(
         self,
         *,
@@ -2072,8 +2085,12 @@ class JobSummary(google.protobuf.message.Message):
         spares: builtins.int = ...,
         launch_size: builtins.int = ...,
         failed: builtins.bool = ...,
+        culprit_ranks: global___RankList | None = ...,
+        culprit: global___Culprit | None = ...,
+        verdict_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_at", b"active_at", "failed", b"failed", "generation", b"generation", "groups_connected", b"groups_connected", "groups_live", b"groups_live", "launch_size", b"launch_size", "meshes", b"meshes", "name", b"name", "requests_waiting", b"requests_waiting", "spares", b"spares", "state", b"state", "verdict", b"verdict", "workers_connected", b"workers_connected", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["culprit", b"culprit", "culprit_ranks", b"culprit_ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_at", b"active_at", "culprit", b"culprit", "culprit_ranks", b"culprit_ranks", "failed", b"failed", "generation", b"generation", "groups_connected", b"groups_connected", "groups_live", b"groups_live", "launch_size", b"launch_size", "meshes", b"meshes", "name", b"name", "requests_waiting", b"requests_waiting", "spares", b"spares", "state", b"state", "verdict", b"verdict", "verdict_seconds", b"verdict_seconds", "workers_connected", b"workers_connected", "world_size", b"world_size"]) -> None: ...
 
 global___JobSummary = JobSummary
 
@@ -2331,6 +2348,7 @@ class JobDescription(google.protobuf.message.Message):
     LOST_FIELD_NUMBER: builtins.int
     RECOVERY_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    WATCHED_MESHES_FIELD_NUMBER: builtins.int
     recovery: builtins.str
     """How far a recovery has come; empty when there is none."""
     @property
@@ -2351,6 +2369,10 @@ class JobDescription(google.protobuf.message.Message):
     def lost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LinkSummary]: ...
+    @property
+    def watched_meshes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mesh]:
+        """The device meshes that the running generation has made without a MeshClient."""
+
     def __init__(
         self,
         *,
@@ -2362,9 +2384,10 @@ class JobDescription(google.protobuf.message.Message):
         lost: collections.abc.Iterable[global___Event] | None = ...,
         recovery: builtins.str = ...,
         links: collections.abc.Iterable[global___LinkSummary] | None = ...,
+        watched_meshes: collections.abc.Iterable[global___Mesh] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits", "watched_meshes", b"watched_meshes"]) -> None: ...
 
 global___JobDescription = JobDescription
 
@@ -2378,6 +2401,8 @@ class Culprit(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
+    CHILD_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     pid: builtins.int
@@ -2386,9 +2411,15 @@ class Culprit(google.protobuf.message.Message):
     """Set if it is a rank of another job, which is waited for across a link. Of a job that the
     caller may not see, `host`, `pid` and `stack` are left empty.
     """
+    user_frame: builtins.str
+    """The innermost frame of the user's own code, as "FILE:LINE in FUNCTION". It may be empty."""
     @property
     def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Innermost last. Empty if it can't be had."""
+
+    @property
+    def child(self) -> global___Child:
+        """The process that it waits for, such as a loader's worker."""
 
     def __init__(
         self,
@@ -2399,10 +2430,45 @@ class Culprit(google.protobuf.message.Message):
         reason: builtins.str = ...,
         stack: collections.abc.Iterable[builtins.str] | None = ...,
         job: builtins.str = ...,
+        user_frame: builtins.str = ...,
+        child: global___Child | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "pid", b"pid", "rank", b"rank", "reason", b"reason", "stack", b"stack"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["child", b"child"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child", b"child", "host", b"host", "job", b"job", "pid", b"pid", "rank", b"rank", "reason", b"reason", "stack", b"stack", "user_frame", b"user_frame"]) -> None: ...
 
 global___Culprit = Culprit
+
+@typing.final
+class SharedStack(google.protobuf.message.Message):
+    """Some ranks of a quiet job that are at the same line, with the stack of the first of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
+    CHILD_FIELD_NUMBER: builtins.int
+    user_frame: builtins.str
+    @property
+    def ranks(self) -> global___RankList: ...
+    @property
+    def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """These three are as in Culprit."""
+
+    @property
+    def child(self) -> global___Child: ...
+    def __init__(
+        self,
+        *,
+        ranks: global___RankList | None = ...,
+        stack: collections.abc.Iterable[builtins.str] | None = ...,
+        user_frame: builtins.str = ...,
+        child: global___Child | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["child", b"child", "ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["child", b"child", "ranks", b"ranks", "stack", b"stack", "user_frame", b"user_frame"]) -> None: ...
+
+global___SharedStack = SharedStack
 
 @typing.final
 class WaitStep(google.protobuf.message.Message):
@@ -2443,12 +2509,19 @@ class Diagnosis(google.protobuf.message.Message):
     BLOCKED_FIELD_NUMBER: builtins.int
     ABSENT_FIELD_NUMBER: builtins.int
     CHAIN_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
     verdict: builtins.str
-    """"healthy", "slow", "stalled", "mismatch", "lost" or "unknown"."""
+    """"healthy", "slow", "quiet", "stalled", "mismatch", "lost" or "unknown". A job that has ended is
+    "unknown", and the other fields say how it ended.
+    """
     seconds: builtins.float
-    """For how long it has held."""
+    """For how long it has held, or had held when the job ended."""
     headline: builtins.str
     """One or two sentences."""
+    ended_at: builtins.float
+    """When the job ended, in seconds since the Unix epoch. 0 unless it has."""
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Culprit]:
         """The first few of `culprit_ranks`, in detail."""
@@ -2467,6 +2540,14 @@ class Diagnosis(google.protobuf.message.Message):
     def chain(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitStep]:
         """From the blocked ranks to the culprits, or once around the shortest cycle."""
 
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SharedStack]:
+        """Of a quiet job, the commonest first. In a large job they come from a sample of the ranks."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Further facts, to show after the culprits. Each may have several lines."""
+
     def __init__(
         self,
         *,
@@ -2478,9 +2559,12 @@ class Diagnosis(google.protobuf.message.Message):
         blocked: global___RankList | None = ...,
         absent: global___RankList | None = ...,
         chain: collections.abc.Iterable[global___WaitStep] | None = ...,
+        stacks: collections.abc.Iterable[global___SharedStack] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        ended_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["absent", b"absent", "blocked", b"blocked", "culprit_ranks", b"culprit_ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["absent", b"absent", "blocked", b"blocked", "chain", b"chain", "culprit_ranks", b"culprit_ranks", "culprits", b"culprits", "headline", b"headline", "seconds", b"seconds", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["absent", b"absent", "blocked", b"blocked", "chain", b"chain", "culprit_ranks", b"culprit_ranks", "culprits", b"culprits", "ended_at", b"ended_at", "headline", b"headline", "notes", b"notes", "seconds", b"seconds", "stacks", b"stacks", "verdict", b"verdict"]) -> None: ...
 
 global___Diagnosis = Diagnosis
 
@@ -2496,6 +2580,7 @@ class TimelineEntry(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     LAST_AT_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
+    USER_FRAME_FIELD_NUMBER: builtins.int
     at: builtins.float
     """Seconds since the Unix epoch."""
     kind: builtins.str
@@ -2506,6 +2591,8 @@ class TimelineEntry(google.protobuf.message.Message):
     count: builtins.int
     """How often it has happened, and when last."""
     last_at: builtins.float
+    user_frame: builtins.str
+    """As in Culprit."""
     @property
     def ranks(self) -> global___RankList:
         """Unset if it is about no rank."""
@@ -2525,9 +2612,10 @@ class TimelineEntry(google.protobuf.message.Message):
         count: builtins.int = ...,
         last_at: builtins.float = ...,
         stack: collections.abc.Iterable[builtins.str] | None = ...,
+        user_frame: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["at", b"at", "count", b"count", "kind", b"kind", "last_at", b"last_at", "ranks", b"ranks", "serial", b"serial", "stack", b"stack", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "count", b"count", "kind", b"kind", "last_at", b"last_at", "ranks", b"ranks", "serial", b"serial", "stack", b"stack", "text", b"text", "user_frame", b"user_frame"]) -> None: ...
 
 global___TimelineEntry = TimelineEntry
 

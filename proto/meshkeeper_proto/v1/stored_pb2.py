@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from meshkeeper_proto.v1 import meshkeeper_pb2 as meshkeeper__proto_dot_v1_dot_meshkeeper__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n meshkeeper_proto/v1/stored.proto\x12\rmeshkeeper.v1\x1a$meshkeeper_proto/v1/meshkeeper.proto\"_\n\tStoredTag\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.meshkeeper.v1.Identity\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0c\n\x04mesh\x18\x03 \x01(\t\x12\x0c\n\x04site\x18\x04 \x01(\t\"4\n\nStoredTags\x12&\n\x04tags\x18\x01 \x03(\x0b\x32\x18.meshkeeper.v1.StoredTag\"\xeb\x01\n\x10StoredGeneration\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\x06\x12\r\n\x05hosts\x18\x06 \x03(\t\x12\x0c\n\x04pids\x18\x07 \x03(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\t\x12\x11\n\tlaunch_id\x18\t \x01(\t\x12\x13\n\x0bshrunk_from\x18\n \x01(\r\x12\x11\n\tleft_over\x18\x0b \x03(\x06\x12\x18\n\x10\x66irst_generation\x18< \x01(\t\"-\n\x0eStoredActivity\x12\x0f\n\x07running\x18\x01 \x01(\x08\x12\n\n\x02\x61t\x18\x02 \x01(\x01\"J\n\x0bStoredEntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x1c.meshkeeper.v1.TimelineEntry\"_\n\nStoredLink\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.meshkeeper.v1.LinkDefinition\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x11\n\tinstances\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n meshkeeper_proto/v1/stored.proto\x12\rmeshkeeper.v1\x1a$meshkeeper_proto/v1/meshkeeper.proto\"_\n\tStoredTag\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.meshkeeper.v1.Identity\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0c\n\x04mesh\x18\x03 \x01(\t\x12\x0c\n\x04site\x18\x04 \x01(\t\"4\n\nStoredTags\x12&\n\x04tags\x18\x01 \x03(\x0b\x32\x18.meshkeeper.v1.StoredTag\"\xeb\x01\n\x10StoredGeneration\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\x06\x12\r\n\x05hosts\x18\x06 \x03(\t\x12\x0c\n\x04pids\x18\x07 \x03(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\t\x12\x11\n\tlaunch_id\x18\t \x01(\t\x12\x13\n\x0bshrunk_from\x18\n \x01(\r\x12\x11\n\tleft_over\x18\x0b \x03(\x06\x12\x18\n\x10\x66irst_generation\x18< \x01(\t\"-\n\x0eStoredActivity\x12\x0f\n\x07running\x18\x01 \x01(\x08\x12\n\n\x02\x61t\x18\x02 \x01(\x01\"y\n\x0bStoredEntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x1c.meshkeeper.v1.TimelineEntry\x12-\n\x0bpost_mortem\x18\x03 \x01(\x0b\x32\x18.meshkeeper.v1.Diagnosis\"_\n\nStoredLink\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.meshkeeper.v1.LinkDefinition\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x11\n\tinstances\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOREDACTIVITY']._serialized_start=478
   _globals['_STOREDACTIVITY']._serialized_end=523
   _globals['_STOREDENTRY']._serialized_start=525
-  _globals['_STOREDENTRY']._serialized_end=599
-  _globals['_STOREDLINK']._serialized_start=601
-  _globals['_STOREDLINK']._serialized_end=696
+  _globals['_STOREDENTRY']._serialized_end=646
+  _globals['_STOREDLINK']._serialized_start=648
+  _globals['_STOREDLINK']._serialized_end=743
 # @@protoc_insertion_point(module_scope)

@@ -143,18 +143,24 @@ class StoredEntry(google.protobuf.message.Message):
 
     NUMBER_FIELD_NUMBER: builtins.int
     ENTRY_FIELD_NUMBER: builtins.int
+    POST_MORTEM_FIELD_NUMBER: builtins.int
     number: builtins.int
     """How many entries of the job's timeline came before it."""
     @property
     def entry(self) -> meshkeeper_proto.v1.meshkeeper_pb2.TimelineEntry: ...
+    @property
+    def post_mortem(self) -> meshkeeper_proto.v1.meshkeeper_pb2.Diagnosis:
+        """Set in the entry for a run that ended badly, or unseen."""
+
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         entry: meshkeeper_proto.v1.meshkeeper_pb2.TimelineEntry | None = ...,
+        post_mortem: meshkeeper_proto.v1.meshkeeper_pb2.Diagnosis | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["entry", b"entry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entry", b"entry", "number", b"number"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["entry", b"entry", "post_mortem", b"post_mortem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entry", b"entry", "number", b"number", "post_mortem", b"post_mortem"]) -> None: ...
 
 global___StoredEntry = StoredEntry
 

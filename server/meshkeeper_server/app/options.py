@@ -56,6 +56,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         help="how long a rank may lag before its job counts as slow (%(default)s)",
     )
+    add(
+        "--quiet-after",
+        default=f"{Timing().quiet_after:g}s",
+        metavar="DURATION",
+        help="how long all ranks may issue no operation before their job is quiet (%(default)s)",
+    )
+    add(
+        "--start-exit-after",
+        default=f"{Timing().start_exit_after:g}s",
+        metavar="DURATION",
+        help="as --stall-after, for a rank that is late to start or to exit (%(default)s)",
+    )
 
     add = parser.add_argument_group("access").add_argument
     add(
@@ -147,4 +159,6 @@ def _timing(args: argparse.Namespace) -> Timing:
         takeover_grace=takeover_grace,
         stall_after=_seconds("--stall-after", args.stall_after),
         slow_after=_seconds("--slow-after", args.slow_after),
+        quiet_after=_seconds("--quiet-after", args.quiet_after),
+        start_exit_after=_seconds("--start-exit-after", args.start_exit_after),
     )

@@ -105,6 +105,9 @@ class Entry:
     stack: tuple[str, ...]
     count: int
     last_at: float
+    user_frame: str = ""
+    post_mortem: bytes = b""
+    """An encoded `Diagnosis` of the API, in the entry for a run that ended badly or unseen."""
 
     @property
     def place(self) -> int:
@@ -253,7 +256,8 @@ def size_of(value: Stored | None) -> int:
         case Roster():
             return value.stored_size
         case Entry():
-            return 60 + len(value.text) + sum(map(len, value.stack)) + _size_of_ranks(value.ranks)
+            texts = value.text, *value.stack, value.user_frame, value.post_mortem
+            return 60 + sum(map(len, texts)) + _size_of_ranks(value.ranks)
         case LinkRecord(definition):
             return 120 + sum(len(s.job) + _size_of_ranks(s.ranks) for s in definition.sides)
 

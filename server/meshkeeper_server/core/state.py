@@ -47,6 +47,10 @@ class Timing:
     """How long ranks may be blocked before their job counts as hung."""
     slow_after: float = 20.0
     """How long a rank may lag before its job counts as slow."""
+    quiet_after: float = 30.0
+    """How long all ranks may issue no operation before their job counts as quiet."""
+    start_exit_after: float = 30.0
+    """As `stall_after`, for a wait at start-up or at exit, where ranks come and go unevenly."""
 
     @property
     def absence_grace(self) -> float:
@@ -178,6 +182,8 @@ class Worker:
     """Of its latest Hello."""
     watched: bool = False
     """Whether it reports its progress."""
+    exiting: bool = False
+    """Its script has ended well, so the end of its stream is its exit."""
     changed_at: float = 0.0
     """When it last said Hello or Goodbye, or its stream ended."""
     stream: Stream | None = None

@@ -140,6 +140,8 @@ def _key_and_value(
         return f"{job}/link/{write.definition.key}/", link.SerializeToString()
     if isinstance(write, Entry):
         entry = stored.StoredEntry(number=write.number, entry=write_entry(write))
+        if write.post_mortem:
+            entry.post_mortem.ParseFromString(write.post_mortem)
         return f"{job}/event/{write.place}/", entry.SerializeToString()
     if isinstance(write, Activity):
         activity = stored.StoredActivity(running=write.running, at=write.at)
@@ -174,14 +176,15 @@ def write_entry(entry: Entry) -> pb.TimelineEntry:
         count=entry.count,
         last_at=entry.last_at,
         stack=entry.stack,
+        user_frame=entry.user_frame,
     )
 
 
 def _read_entry(message: stored.StoredEntry) -> Entry:
     e = message.entry
     ranks = codec.read_ranks(e.ranks) if e.HasField("ranks") else None
-    stack = tuple(e.stack)
-    return Entry(message.number, e.serial, e.at, e.kind, ranks, e.text, stack, e.count, e.last_at)
+    fields = e.serial, e.at, e.kind, ranks, e.text, tuple(e.stack), e.count, e.last_at, e.user_frame
+    return Entry(message.number, *fields, message.post_mortem.SerializeToString())
 
 
 def _tag(tag: Tag) -> bytes:
