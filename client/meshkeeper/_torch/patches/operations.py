@@ -62,6 +62,7 @@ _KINDS = {
 
 _listeners: weakref.WeakKeyDictionary[ProcessGroup, tuple[Listener, ...]]
 _listeners = weakref.WeakKeyDictionary()
+_screens: list[Callable[[ProcessGroup], None]] = []
 _observers: list[Observer] = []
 _libraries: list[torch.library.Library] = []  # The kernels last as long as their library does.
 _lock = threading.RLock()
@@ -77,6 +78,13 @@ def listen(group: ProcessGroup, callback: Listener) -> None:
     with _lock:
         _install()
         _listeners[group] = (*_listeners.get(group, ()), callback)
+
+
+def screen(callback: Callable[[ProcessGroup], None]) -> None:
+    """Call `callback` before each operation on any group. It may raise to refuse it."""
+    with _lock:
+        _install()
+        _screens.append(callback)
 
 
 def observe(callback: Observer) -> None:
@@ -126,7 +134,11 @@ def _kernel(operator: Any, kind: str, arguments: list[str]) -> Any:
     unbox, redispatch = ProcessGroup.unbox, operator._handle.redispatch_boxed
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        listeners = _listeners.get(unbox(args[group_at]))
+        group = unbox(args[group_at])
+        if _screens and not keyset.has(meta):
+            for check in _screens:
+                check(group)
+        listeners = _listeners.get(group)
         followers = []
         if listeners and not keyset.has(meta):  # Tracing uses meta tensors, and sends nothing.
             operation = collective
