@@ -17,7 +17,7 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..coordinator import RemoteCoordinator
 from ..output.grid import draw
-from ..output.listing import KINDS, job_state
+from ..output.listing import KINDS, job_state, last_active
 from ..output.tables import ago, print_document, safe_lines, table, timestamp
 
 
@@ -50,10 +50,16 @@ def _job_document(job: pb.JobDescription) -> dict[str, Any]:
         "waits": list(job.waits),
         "recovery": job.recovery,
         "misfits": _misfits(job),
+        "watched_meshes": list(map(_watched_mesh_document, job.watched_meshes)),
         "links": list(map(KINDS["links"].document, job.links)),
         "errors": [{"at": timestamp(event.at), "text": event.text} for event in job.errors],
         "lost": [{"at": timestamp(event.at), "text": event.text} for event in job.lost],
     }
+
+
+def _watched_mesh_document(mesh: pb.Mesh) -> dict[str, Any]:
+    dims = [{"name": dim.name, "size": dim.size} for dim in mesh.dims]
+    return {"dims": dims, "ranks": list(codec.read_some_ranks(mesh.ranks))}
 
 
 def _job_parts(job: pb.JobDescription) -> list[str]:
@@ -69,7 +75,7 @@ def _job_parts(job: pb.JobDescription) -> list[str]:
         *([("Spares:", summary.spares)] if summary.spares else []),
         ("Live groups:", summary.groups_live),
         ("Connected:", _connected(summary)),
-        ("Active:", ago(summary.active_at)),
+        ("Active:", last_active(summary)),
     ]
     sections = {
         f"Job {summary.name}": table(facts),
@@ -78,6 +84,7 @@ def _job_parts(job: pb.JobDescription) -> list[str]:
         "Last errors": _events(job.errors),
         "Lost workers": _events(job.lost),
         "Meshes": KINDS["meshes"].table(job.meshes) if job.meshes else "",
+        "Meshes of the script's own": "\n".join(map(str, map(codec.read_mesh, job.watched_meshes))),
         "Meshes that don't fit": "\n".join(_misfits(job).values()),
         "Links": KINDS["links"].table(job.links) if job.links else "",
     }
@@ -104,6 +111,8 @@ def _connected(summary: pb.JobSummary) -> str:
 
 
 def _verdict(job: pb.JobSummary) -> str:
+    if job.failed:
+        return f"{job.verdict}; `meshkeeper diagnose {job.name}` says how it ended"
     if job.verdict in ("unknown", "healthy"):
         return job.verdict
     return f"{job.verdict}; `meshkeeper diagnose {job.name}` says why"

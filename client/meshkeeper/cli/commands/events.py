@@ -52,8 +52,9 @@ def _text(entry: pb.TimelineEntry) -> str:
     line = f"{timestamp(entry.at)}  {entry.kind:<9}  {entry.text}"
     if entry.count > 1:
         line += f" ({entry.count} times, last at {timestamp(entry.last_at)})"
-    frames = [f"    at {frame}" for frame in entry.stack[::-1][:_FRAMES_IN_TEXT]]
-    return safe_lines("\n".join([line, *frames]))
+    frames = [f"at {frame}" for frame in entry.stack[::-1][:_FRAMES_IN_TEXT]]
+    # An exception's further lines are indented too, so that none can pass for another entry.
+    return safe_lines("\n    ".join([*line.split("\n"), *frames]))
 
 
 def _document(entry: pb.TimelineEntry) -> dict[str, Any]:
@@ -65,4 +66,5 @@ def _document(entry: pb.TimelineEntry) -> dict[str, Any]:
         "count": entry.count,
         "last_at": timestamp(entry.last_at),
         "stack": list(entry.stack),
+        "user_frame": entry.user_frame or None,
     }

@@ -73,7 +73,7 @@ def _changes(kind: Kind, fetch: Callable[[], list[Any]]) -> Iterator[Changes]:
 
 def _differ(old: Any, new: Any) -> bool:
     """Time that merely passes is no change."""
-    for clock in ("active_at", "waiting_seconds"):
+    for clock in ("active_at", "waiting_seconds", "verdict_seconds"):
         if hasattr(old, clock):
             setattr(old, clock, getattr(new, clock))
     return bool(old != new)

@@ -9,10 +9,11 @@ from typing import Any
 
 from meshkeeper_proto.meshfile import mesh_document
 from meshkeeper_proto.model.identity import decode_options
+from meshkeeper_proto.model.ranks import name_ranks
 from meshkeeper_proto.protocol import codec, links
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
-from .tables import ago, table, timestamp
+from .tables import ago, duration, table, timestamp
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,19 @@ def job_state(job: pb.JobSummary) -> str:
     return "failed" if job.failed else job.state
 
 
+def last_active(job: pb.JobSummary) -> str:
+    """A job that has stopped is still connected, but was last active before it stopped."""
+    has_stopped = job.verdict not in ("healthy", "slow", "unknown")
+    return ago(job.active_at - job.verdict_seconds * has_stopped)
+
+
+def _culprits(job: pb.JobSummary) -> str:
+    if job.culprit.job:
+        return f"rank {job.culprit.rank} of {job.culprit.job}"
+    ranks = codec.read_some_ranks(job.culprit_ranks)
+    return name_ranks(ranks) if ranks else ""
+
+
 def _job_row(job: pb.JobSummary) -> dict[str, object]:
     return {
         "NAME": job.name,
@@ -46,9 +60,11 @@ def _job_row(job: pb.JobSummary) -> dict[str, object]:
         "MESHES": job.meshes,
         "LIVE-GROUPS": job.groups_live,
         "WAITING": job.requests_waiting,
-        "ACTIVE": ago(job.active_at),
+        "ACTIVE": last_active(job),
         "CONNECTED-GROUPS": job.groups_connected,
         "SPARES": job.spares,
+        "CULPRITS": _culprits(job),
+        "FOR": duration(job.verdict_seconds) if job.verdict_seconds else "",
     }
 
 
@@ -56,7 +72,14 @@ def _job_document(job: pb.JobSummary) -> dict[str, Any]:
     return {
         **_fields(job),
         "active_at": timestamp(job.active_at),
+        "culprit_ranks": list(codec.read_some_ranks(job.culprit_ranks)),
+        "culprit": _culprit_document(job) if job.HasField("culprit") else None,
     }
+
+
+def _culprit_document(job: pb.JobSummary) -> dict[str, Any]:
+    fields = ("rank", "host", "pid", "reason", "user_frame")
+    return {"job": job.culprit.job or job.name, **{f: getattr(job.culprit, f) for f in fields}}
 
 
 def _mesh_row(message: pb.MeshVersion) -> dict[str, object]:

@@ -67,10 +67,11 @@ def timestamp(at: float) -> str | None:
 
 
 def ago(at: float) -> str:
-    if not at:
-        return "never"
-    seconds = max(0, time.time() - at)
+    return f"{duration(max(0, time.time() - at))} ago" if at else "never"
+
+
+def duration(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit} ago"
-    return f"{seconds:.0f} s ago"
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"

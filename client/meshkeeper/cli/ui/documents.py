@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import Message
@@ -36,27 +37,35 @@ def plain(value: Any) -> Any:
 
 
 class JobOutline:
-    """A job's description, with those of its meshes that fit its world laid out."""
+    """A job's description, with its meshes laid out. Those that its latest run uses come first."""
 
-    def __init__(self, description: pb.JobDescription) -> None:
+    def __init__(self, description: pb.JobDescription, pinned: Iterable[pb.MeshVersion]) -> None:
+        """`pinned` has the versions that the run uses, if any of them is not the latest."""
         self.summary = description.summary
         self.meshes: list[Mesh] = []
-        self.document: Document = {**plain(description), "meshes": []}
-        for stored in description.meshes:
-            mesh = codec.read_mesh(stored.mesh)
-            try:
-                mesh = mesh.fit(self.summary.world_size)
-                self.meshes.append(mesh)
-            except InvalidMeshError:
-                pass
-            self.document["meshes"].append(
-                {
-                    "name": mesh.name,
-                    "version": stored.version,
-                    "dims": [{"name": dim.name, "size": dim.size} for dim in mesh.dims],
-                    "ranks": _blocks(mesh.ranks) if mesh in self.meshes[-1:] else None,
-                }
-            )
+        """Those that fit the job's world."""
+        self.document: Document = {**plain(description), "meshes": [], "watched_meshes": []}
+        for number, watched in enumerate(description.watched_meshes, 1):
+            mesh = codec.read_mesh(watched)
+            # No stored mesh can have a space in its name.
+            self._add(mesh, name=f"mesh {number}", is_used=True)
+        in_use = {stored.mesh.name: stored for stored in pinned}
+        pins = description.pins
+        for latest in sorted(description.meshes, key=lambda each: each.mesh.name not in pins):
+            name = latest.mesh.name
+            # A definition from the code of an earlier run says nothing about this run's ranks.
+            if name in pins or latest.applied or not self.summary.generation:
+                mesh = codec.read_mesh(in_use.get(name, latest).mesh)
+                self._add(mesh, name=name, is_used=name in pins, version=latest.version)
+
+    def _add(self, mesh: Mesh, **fields: object) -> None:
+        ranks = None
+        with suppress(InvalidMeshError):
+            mesh = mesh.fit(self.summary.world_size)
+            self.meshes.append(mesh)
+            ranks = _blocks(mesh.ranks)
+        dims = [{"name": dim.name, "size": dim.size} for dim in mesh.dims]
+        self.document["meshes"].append({**fields, "dims": dims, "ranks": ranks})
 
 
 class WorkerIndex:

@@ -14,6 +14,7 @@ from meshkeeper_proto import errors
 from meshkeeper_proto.model.text import check_job_name
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
+from ..coordinator import RemoteCoordinator
 from .access import Access
 from .documents import Document, GroupIndex, JobOutline, WorkerIndex, plain
 from .reader import SharedReader
@@ -146,9 +147,14 @@ class _Api:
 
     async def _outline(self, request: web.Request) -> JobOutline:
         asked = pb.NameRequest(name=check_job_name(request.match_info["job"]))
-        return await self._read(
-            ("outline", asked.name), lambda c: JobOutline(c.call("DescribeJob", asked))
-        )
+
+        def fetch(coordinator: RemoteCoordinator) -> JobOutline:
+            job = coordinator.call("DescribeJob", asked)
+            is_behind = any(job.pins.get(m.mesh.name, m.version) != m.version for m in job.meshes)
+            request = pb.ListRequest(job=asked.name, pinned=True)
+            return JobOutline(job, coordinator.listed("meshes", request) if is_behind else ())
+
+        return await self._read(("outline", asked.name), fetch)
 
     async def _ask(self, method: str, job: pb.JobSummary) -> Any:
         request = pb.NameRequest(name=job.name)

@@ -2,19 +2,18 @@
 
 import { h } from "./dom.js";
 import { meshCard, pickedCard } from "./mesh.js";
-import { badge, card, facts, mark, rankLink, ranksOrLink, stack, table } from "./parts.js";
+import { badge, card, facts, mark, rankLink, ranksOrLink, stack, stackWithChild, table } from "./parts.js";
 import { countRanks, formatRanks, nameRanks } from "./ranks.js";
-import { EVENTS, HEALTH, LINK_STATES, firstFailure, healthOf, lookOf } from "./states.js";
+import { EVENTS, HEALTH, LINK_STATES, healthOf, lastActive, lookOf } from "./states.js";
 import { ago, capitalized, clock, counted, number } from "./words.js";
 
 const LEFT = [meshCard, spares, groups, links];
-const RIGHT = [pickedCard, culprits, chain, requests, timeline];
+const RIGHT = [pickedCard, culprits, sharedStacks, notes, chain, requests, timeline];
 
 const HEADLINES = {
   joining: "Its ranks are joining.",
   recovering: "Its ranks are recovering.",
   degraded: "Some of its workers are gone.",
-  failed: "Its last run ended badly.",
   idle: "It isn't running.",
 };
 
@@ -34,17 +33,15 @@ export function jobView(job) {
         ["Spares", summary.spares || null],
         ["Generation", summary.generation || null],
         ["Live groups", number(summary.groups_live)],
-        ["Active", ago(summary.active_at)],
+        ["Active", ago(lastActive(summary))],
       ])),
     headline(job, health, look),
     h("div.columns", null, column(LEFT), column(RIGHT)));
 }
 
-function headline(job, health, look) {
-  const failure = firstFailure(job);
-  let text = job.diagnosis.verdict === health ? job.diagnosis.headline : HEADLINES[health];
-  if (failure) text = `Its last run ended badly. ${capitalized(failure.text)}`;
-  return h(`p.headline.${failure ? "bad" : look.tone}`, { id: "headline" }, text);
+function headline({ diagnosis }, health, look) {
+  const tellsIt = diagnosis.verdict === health || diagnosis.ended_at > 0 || health === "failed";
+  return h(`p.headline.${look.tone}`, { id: "headline" }, tellsIt ? diagnosis.headline : HEADLINES[health]);
 }
 
 function culprits({ diagnosis }) {
@@ -60,7 +57,19 @@ function culprits({ diagnosis }) {
           : rankLink(culprit.rank, `Rank ${culprit.rank}`),
         culprit.host && h("span.muted", null, `${culprit.host}, pid ${culprit.pid}`)),
       h("p", null, capitalized(culprit.reason)),
-      stack(culprit.stack))));
+      stackWithChild(culprit))));
+}
+
+function sharedStacks({ diagnosis: { stacks } }) {
+  return stacks.length > 0 && card("stacks", "Where the ranks are", null,
+    stacks.map((shared) => h("article", null,
+      h("h3", null, ranksOrLink(shared.ranks)),
+      stackWithChild(shared))));
+}
+
+function notes({ diagnosis: { notes } }) {
+  return notes.length > 0 && card("notes", "What else is known", null,
+    notes.map((text) => h("pre", null, text)));
 }
 
 function chain({ diagnosis }) {
@@ -91,9 +100,9 @@ function spares({ spares, summary }) {
 function groups({ groups: { rows, left_out } }) {
   return rows.length > 0 && card("groups", "Groups", null,
     table(["Dim", "Groups", "Live", "Connected", "Size", "Backend", "First group"],
-      rows.map(({ first: { dims, identity, tag }, count, live, connected }) =>
+      rows.map(({ first: { dims, identity, tag, site }, count, live, connected }) =>
         h("tr", { "data-key": tag },
-          h("th", { scope: "row" }, dims.join(", ") || "–"),
+          h("th", { scope: "row" }, dims.join(", ") || site || "–"),
           [count, live, connected, countRanks(identity.ranks)].map((n) => h("td", null, number(n))),
           h("td", { title: identity.options },
             identity.backend, identity.lane && `, lane ${identity.lane}`),
@@ -122,7 +131,7 @@ function timeline(job) {
       : h("p.empty", null, "Nothing has happened yet."));
 }
 
-function event({ at, kind, ranks, text, count, last_at, stack: frames }) {
+function event({ at, kind, ranks, text, count, last_at, ...where }) {
   const iso = new Date(at * 1000).toISOString();
   return h("li", { "data-key": `${at} ${kind}` },
     mark(lookOf(EVENTS, kind)),
@@ -133,5 +142,5 @@ function event({ at, kind, ranks, text, count, last_at, stack: frames }) {
         count > 1 && h("span.muted", null, `${number(count)} times, last at ${clock(last_at)}`),
         h("time", { datetime: iso, title: iso }, clock(at))),
       h("p", null, capitalized(text)),
-      frames.length > 0 && h("details", null, h("summary", null, "Stack"), stack(frames))));
+      where.stack.length > 0 && h("details", null, h("summary", null, "Stack"), stack(where))));
 }

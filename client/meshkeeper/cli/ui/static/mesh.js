@@ -52,7 +52,9 @@ export function meshCard(job) {
         name === WORLD ? "All ranks" : name))),
     summary.state !== "idle" && Number.isInteger(running) && running !== mesh.version
       && h("p.headline.warn", null,
-        `This is version ${mesh.version}. Until it restarts, the job runs version ${running}.`),
+        `This is version ${running}, which the job runs. It gets version ${mesh.version} when it restarts.`),
+    mesh.is_used === false && summary.generation > 0
+      && h("p.empty", null, "An operator applied this mesh. The job's latest run hasn't asked for it."),
     h("rank-grid"),
     legend(job),
     unfit);
@@ -94,12 +96,12 @@ export function pickedCard({ rank, states, mesh, details, group }) {
       ["Host", !details && "…"],
     ]),
     details?.groups.length > 0 && table(["Group", "Ranks", "Backend", "State"],
-      details.groups.map(({ dims, identity, tag, live, connected }) => {
+      details.groups.map(({ dims, identity, tag, site, live, connected }) => {
         const isLit = tag === group?.tag;
         return h("tr", { "data-key": tag, "aria-current": isLit },
           h("th", { scope: "row" },
             h("a", { href: linkWith({ group: isLit ? null : tag }), title: "Show it in the mesh" },
-              dims.join(", ") || "unnamed"),
+              dims.join(", ") || site || (countRanks(identity.ranks) === states.length ? "world" : "group")),
             h("code.tag", null, tag)),
           h("td", null, formatRanks(identity.ranks)),
           h("td", { title: identity.options },

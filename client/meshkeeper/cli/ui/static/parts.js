@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { countRanks, nameRanks } from "./ranks.js";
 import { linkWith } from "./route.js";
 
-const INNERMOST_FRAMES = 6;
+const FRAMES_SHOWN = 6;
 
 export function mark({ tone, mark }) {
   return h(`span.mark.${tone}`, { "aria-hidden": "true" }, mark);
@@ -41,14 +41,31 @@ export function ranksOrLink(blocks) {
   return countRanks(blocks) === 1 ? rankLink(blocks[0][0]) : nameRanks(blocks);
 }
 
-/** Innermost last, as Python prints it. The outer frames of a deep one are folded. */
-export function stack(frames) {
-  const outer = frames.slice(0, -INNERMOST_FRAMES);
+/**
+ * Innermost last, as Python prints it. The user's own line stands out, or else the innermost one.
+ * The frames far outside that line are folded, and so are those of the libraries that it has called.
+ */
+export function stack({ stack: frames, user_frame }) {
+  const end = frames.lastIndexOf(user_frame) + 1 || frames.length;
+  const start = Math.max(0, end - FRAMES_SHOWN);
+  const folded = (title, some) => some.length > 0 && h("details", null,
+    h("summary", null, `${title} (${some.length})`), h("ol", null, some.map(frame)));
   return frames.length > 0 && h("div.stack", null,
-    outer.length > 0 && h("details", null,
-      h("summary", null, `Outer frames (${outer.length})`),
-      h("ol", null, outer.map(frame))),
-    h("ol", null, frames.slice(-INNERMOST_FRAMES).map(frame)));
+    folded("Outer frames", frames.slice(0, start)),
+    h("ol", null, frames.slice(start, end).map(frame)),
+    folded("Inside libraries", frames.slice(end)));
+}
+
+/** A process's stack, followed by that of the child that it waits for. */
+export function stackWithChild(process) {
+  const { child } = process;
+  return [
+    stack(process),
+    child.pid > 0 && [
+      h("p.child", null, `It waits for its child ${child.name}, pid ${child.pid}.`),
+      stack(child),
+    ],
+  ];
 }
 
 function frame(text) {

@@ -25,6 +25,11 @@ export function healthOf({ state, verdict, failed }) {
   return state === "running" ? verdict : state;
 }
 
+/** When a job last did anything. One that has stopped is still connected, but does nothing. */
+export function lastActive({ active_at, verdict, verdict_seconds }) {
+  return active_at - (["healthy", "slow", "unknown"].includes(verdict) ? 0 : verdict_seconds);
+}
+
 /** The look of a health or an event. One from a newer coordinator gets a neutral look. */
 export function lookOf(table, name) {
   return Object.hasOwn(table, name) ? table[name] : { tone: "quiet", mark: "•" };
@@ -55,17 +60,17 @@ export const LINK_STATES = {
  * `rest(job)` holds. Those that are `ringed` stand out in a mesh of any size.
  */
 export const RANK_STATES = [
-  { label: "culprit", tone: "bad", mark: "!", ringed: true,
-    ranks: (job) => job.diagnosis.culprit_ranks },
   { label: "failed first", tone: "bad", mark: "✕", ringed: true,
-    ranks: (job) => firstFailure(job)?.ranks },
+    ranks: ({ diagnosis }) => (diagnosis.ended_at && !diagnosis.blocked.length ? diagnosis.culprit_ranks : []) },
+  { label: "culprit", tone: "bad", mark: "!", ringed: true, ranks: (job) => job.diagnosis.culprit_ranks },
   { label: "joining", tone: "busy", mark: "+", hatch: "|", ranks: workers("joining") },
   { label: "gone", tone: "gone", mark: "✕", ringed: true,
     ranks: (job) => job.diagnosis.absent },
   { label: "parked", tone: "busy", mark: "↻", hatch: "-", ranks: workers("parked") },
   { label: "blocked", tone: "warn", mark: "⋯", hatch: "/", ranks: (job) => job.diagnosis.blocked },
   { label: "waits for a group", tone: "warn", mark: "◇", hatch: "\\", ranks: workers("waiting") },
-  { label: "running", tone: "good", mark: "", ranks: workers("connected"),
+  { label: "quiet", tone: "warn", mark: "‖", hatch: "|", rest: (job) => job.diagnosis.verdict === "quiet" },
+  { label: "running", tone: "good", mark: "", ranks: (job) => (job.diagnosis.verdict === "quiet" ? [] : workers("connected")(job)),
     rest: (job) => job.summary.state !== "idle" && !job.worker_states },
   { label: "not running", tone: "quiet", mark: "–", hatch: ".", rest: () => true },
 ];
@@ -82,12 +87,4 @@ export function rankStates(job) {
     for (const rank of expand(state.ranks?.(job) ?? [])) states[rank] = index;
   }
   return states;
-}
-
-/** The entry of the timeline that tells what ended an idle job's last run, if it ended badly. */
-export function firstFailure({ summary, timeline }) {
-  if (summary.state !== "idle") return undefined;
-  const wasWell = ["started", "recovered", "resized", "returned", "finished"];
-  const start = timeline.findLastIndex(({ kind }) => wasWell.includes(kind));
-  return timeline.slice(start + 1).find(({ kind }) => ["failed", "lost"].includes(kind));
 }
