@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import logging
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,16 +15,21 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError, MeshkeeperError
-from meshkeeper_proto.model.text import printable
+from meshkeeper_proto.model.text import printable, quoted
 
 from .._health.recovery import alarm, freeing
 from .._protocol.requests import ANSWER_SECONDS
 from .._runtime import process
 from .._runtime.membership import Membership
-from . import causes, handover, snapshot
-from .copies import NO_COMMIT, Copies, Copy, Label
+from . import causes, entries, snapshot, state_dicts
+from .copies import NO_COMMIT, Comparison, Copies, Copy, Label
+from .entries import Checksums
 from .positions import MeshPosition, Target, axes_of
+from .replicas import Replicas
+from .restoring import Merge, Restoration
 from .votes import Topic, Voters
+
+log = logging.getLogger("meshkeeper")
 
 
 class AttemptStage(enum.Enum):
@@ -52,12 +59,17 @@ class Attempt:
         self.failure = ""
         """What ended it, once it has `FAILED`. Not the exception, which would keep the model."""
         self.commits = 0
-        """How many have returned."""
+        """How many have counted."""
         self.voted_to_grow = False
         """In its last vote. If that failed, a faster rank may simply have left to grow."""
         self._membership, self._peers, self._copies = membership, peers, copies
         self._process = process.current()
         self._target: Target | None = None
+        self._host = membership.session.claim.host
+        # Until `restore` names the replicated dims, all ranks are compared.
+        self._replicas = Replicas(peers, self._host, [""] * peers.size)
+        self._saves: list[Future[Any]] = []
+        self._has_explained_staying = False
         self._checked: set[snapshot.Spread] = set()
         self._handled_before: BaseException | None = None
         self._leaving_to_grow = False
@@ -75,6 +87,7 @@ class Attempt:
         try:
             if error is None:
                 with self._call("the end of `with attempt`"):
+                    self._await_saves()
                     freeing.check()
                     self._peers.vote(Topic.END)
                 self.stage = AttemptStage.FINISHED
@@ -86,73 +99,132 @@ class Attempt:
             raise
         finally:
             self._target = self._handled_before = None
+            self._saves.clear()
 
-    def commit(self, state: object = None) -> None:
+    def commit(self, state: object = None, *, after: Future[Any] | None = None) -> None:
         """Return only if every rank got here with no failed operation, and keep a copy of `state`.
 
-        `state` is nested dicts, lists and tuples of tensors, DTensors and plain values. Without
-        it, this is only a safe point. If the job can grow, all ranks leave the attempt here.
+        `state` is nested dicts, lists and tuples of tensors, DTensors and plain values. At its top
+        level it may have `Stateful` objects, whose `state_dict()` is kept. Without a state, this
+        is only a safe point. If the job can grow, all ranks leave the attempt here.
+
+        `after` is the future of an asynchronous save. Until it has succeeded on every rank, commits
+        keep the earlier state, so that a failure leads to that save again. The end of the attempt
+        waits for it.
         """
         with self._call("commit"):
-            copies, objection = self._copies, None
+            copies = self._copies
             label = Label(copies.newest.count + 1, self._generation())
             try:
-                if state is not None:
-                    self._copy(state, label)
-            except (InvalidConfigError, InvalidMeshError) as error:
-                objection = error
-            freeing.check()
-            topic = Topic.SAFE_POINT if state is None else Topic.COMMIT
-            self.voted_to_grow = self._may_grow()
-            try:
-                (someone_stays,) = self._peers.vote(
-                    topic, not self.voted_to_grow, objection=objection
-                )
+                counts = self._vote_on(state, label, after)
             except MeshkeeperError:
                 if not self._peers.failure:  # All ranks know that this commit doesn't count.
                     self.voted_to_grow = False
                     copies.settle(copies.newest)
                 raise
-            self.commits += 1
-            self.voted_to_grow = False
-            if state is not None:
-                copies.settle(label)
-            if not someone_stays:
+            grows, self.voted_to_grow = self.voted_to_grow, False
+            copies.settle(label if counts and state is not None else copies.newest)
+            if counts:
+                self.commits += 1
+            if grows:
                 self._leaving_to_grow = True
                 raise LeaveToGrow
 
-    def restore(self, mesh: DeviceMesh, replicated: str | Sequence[str] | None = None) -> Any:
+    def restore(
+        self,
+        mesh: DeviceMesh,
+        replicated: str | Sequence[str] | None = None,
+        merge: Merge | None = None,
+    ) -> Any:
         """A fresh copy of the newest commit that returned on any survivor. All ranks call it.
 
         A rank that lacks its shard gets it from one that differs only along the `replicated` dim
-        or dims. DTensors are made again on `mesh`. If there was no commit, or some shard has no
-        live copy, it returns None on every rank.
+        or dims. DTensors are made again on `mesh`, and a `Stateful` object comes back as its
+        `state_dict()`. If there was no commit, or some part has no live copy, it returns None on
+        every rank.
+
+        An entry that differed between the replicas comes back to its own rank. After a change of
+        size, `merge(path, values)` gets its keys and the old replicas' values, in order, and
+        returns this rank's. Without `merge` that is an error, and such a job doesn't grow.
         """
         with self._call("restore"):
-            copies, objection, offer = self._copies, None, {}
+            peers, copies, objection = self._peers, self._copies, None
             try:
                 target = Target.of(mesh, replicated, self._named_meshes())
-                for held in copies.held:
-                    offer[target.shard_at(target.counterpart(held.positions))] = held
-            except InvalidMeshError as error:
+                restoration = Restoration(peers, copies, target, merge)
+            except (InvalidConfigError, InvalidMeshError) as error:
                 objection = error
-            self._peers.vote(Topic.RESTORE, objection=objection)
-            copy = state = None
+            peers.vote(Topic.RESTORE, objection=objection)
+            replicas = Replicas(peers, self._host, peers.gather(target.shard_at(target.position)))
+            state = None
             if copies.newest != NO_COMMIT:
-                copy = handover.fetch(self._peers, copies, target.shard_at(target.position), offer)
-            if copy:
-                try:
-                    state = snapshot.rebuild(copy.outline, copy.buffer, target)
-                except InvalidMeshError as error:
-                    objection = error
-                self._peers.vote(Topic.RESTORE, objection=objection)
-            self._target, self._checked = target, set()
-            if copy:
-                copy.positions = self._positions()  # It is this rank's own from now on.
-                copies.keep([copy])
+                state = restoration.run(replicas, self._positions(target))
+            self._target, self._replicas, self._checked = target, replicas, set()
+            copies.can_merge = merge is not None
             return state
 
-    def _may_grow(self) -> bool:
+    def _vote_on(self, state: object, label: Label, save: Future[Any] | None) -> bool:
+        """Whether the commit counts. It leaves `voted_to_grow` set only if all ranks voted so."""
+        peers, replicas, copy, objection = self._peers, self._replicas, None, None
+        checksums: Checksums = 0
+        try:
+            self._note_save(save)
+            if state is not None and not self._saves:
+                copy, checksums = self._copy(state_dicts.of_stateful_objects(state), label)
+        except (InvalidConfigError, InvalidMeshError) as error:
+            objection = error
+        freeing.check()
+        # What differed at the last commit most likely still does. If not, the next one can grow.
+        self.voted_to_grow = self._may_grow(self._copies.differing)
+        staying, imbalance, saving, failed_saves = peers.tally(
+            Topic.SAFE_POINT if state is None else Topic.COMMIT,
+            not self.voted_to_grow,
+            replicas.imbalance(checksums),
+            len(self._saves),
+            sum(save.done() and save.exception() is not None for save in self._saves),
+            objection=objection,
+        )
+        if copy and imbalance and not saving:
+            if not replicas.alone:
+                copy.mark_as_own(replicas.find_differing(checksums), checksums)
+            replicas.deposit(self._copies, copy)
+            self.voted_to_grow = not staying and self._may_grow(copy.comparison.differing)
+            (staying,) = peers.tally(Topic.COMMIT, not self.voted_to_grow)
+        self.voted_to_grow = not staying and not saving
+        if failed_saves:
+            self._await_saves()
+        return not saving
+
+    def _note_save(self, save: Future[Any] | None) -> None:
+        """Leaves in `_saves` those that have not succeeded yet."""
+        if not isinstance(save, Future | None):
+            raise InvalidConfigError(
+                "commit's `after` takes a Future, such as the result of async_save or its "
+                f"upload_completion, not {quoted(save)}"
+            )
+        if save and save not in self._saves:
+            self._saves.append(save)
+        self._saves = [save for save in self._saves if not save.done() or save.exception()]
+
+    def _await_saves(self) -> None:
+        while self._saves:
+            self._saves.pop().result()
+
+    def _may_grow(self, differing: Sequence[entries.KeyPath]) -> bool:
+        if not (self._membership.may_grow and differing and not self._copies.can_merge):
+            return self._offer_stands()
+        if not self._has_explained_staying:
+            self._has_explained_staying = True
+            log.warning(
+                "%s could grow, but stays at %d ranks: restore was passed no `merge`, and these "
+                "entries of the state differ between its replicas: %s",
+                self._membership.session.claim.job,
+                self._peers.size,
+                entries.name_all(differing),
+            )
+        return False
+
+    def _offer_stands(self) -> bool:
         """A frozen coordinator's offer stands for some seconds, until its connection times out.
 
         Ranks that left the attempt on it would wait for the next coordinator. So one rank makes
@@ -171,21 +243,29 @@ class Attempt:
             )
         return membership.may_grow
 
-    def _copy(self, state: object, label: Label) -> None:
-        parts = snapshot.Dissection(state, self._target, self._checked)
+    def _copy(self, state: object, label: Label) -> tuple[Copy, Checksums]:
+        copies, target, alone = self._copies, self._target, self._replicas.alone
+        parts = snapshot.Dissection(state, target, self._checked)
         size = parts.outline.size
         try:
-            buffer = self._copies.take_buffer(size)
+            buffer = copies.take_buffer(size)
         except (OSError, OverflowError) as error:
             raise InvalidConfigError(
                 f"the state can't be copied: there is no host memory for its {size} bytes ({error})"
             ) from error
-        parts.write(buffer)
-        self._copies.held.append(Copy(label, self._positions(), parts.outline, buffer))
+        parts.write(buffer, with_checksums=not alone)
+        positions = self._positions(target)
+        comparison = Comparison(positions, target.replicated if target else None)
+        copy = Copy(label, positions, parts.outline, buffer, comparison)
+        copies.held.append(copy)
+        checksums = entries.checksums_of(parts.outline)
+        if alone:  # With no replica to compare, what differed before the job shrank still does.
+            copy.mark_as_own([p for p in copies.differing if entries.has(checksums, p)], checksums)
+        return copy, checksums
 
-    def _positions(self) -> tuple[MeshPosition, ...]:
+    def _positions(self, target: Target | None) -> tuple[MeshPosition, ...]:
         held = (MeshPosition(name, axes_of(mesh)) for name, mesh in self._named_meshes().items())
-        return (self._target.position, *held) if self._target else tuple(held)
+        return (target.position, *held) if target else tuple(held)
 
     def _named_meshes(self) -> dict[str, DeviceMesh]:
         with self._membership.driver.lock:

@@ -8,8 +8,10 @@ from the vote, or else from its peers at the start of the next attempt.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from . import entries
+from .entries import Checksums, KeyPath
 from .positions import MeshPosition
 from .snapshot import HostBuffer, Outline
 
@@ -33,13 +35,48 @@ class Label:
 NO_COMMIT = Label(0, 0)
 
 
+@dataclass(slots=True)
+class Comparison:
+    """How the state of the rank that committed differed from its replicas'."""
+
+    origin: tuple[MeshPosition, ...]
+    """Of that rank, in each mesh that it had."""
+    along: frozenset[str] | None
+    """The replicated dims. None if all ranks were compared."""
+    differing: list[KeyPath] = field(default_factory=list)
+    checksums: Checksums = 0
+    """Of the entries that differed."""
+    own: Outline | None = None
+    """Of a state with only the entries that differed."""
+
+
 @dataclass(eq=False, slots=True)
 class Copy:
+    """Of a rank's whole state, or of its own entries only."""
+
     label: Label
     positions: tuple[MeshPosition, ...]
     """Of the rank that made or last restored it, in each mesh that it had."""
     outline: Outline
     buffer: HostBuffer
+    comparison: Comparison
+
+    @property
+    def is_whole(self) -> bool:
+        return self.outline is not self.comparison.own
+
+    def mark_as_own(self, differing: list[KeyPath], checksums: Checksums) -> None:
+        """`checksums` are of the whole state."""
+        if differing:
+            self.comparison.differing = differing
+            self.comparison.checksums = entries.only(checksums, differing)
+            skeleton = entries.only(self.outline.skeleton(), differing)
+            self.comparison.own = Outline.of_skeleton(skeleton)
+
+    def own_entries_only(self) -> Copy | None:
+        """It shares this copy's buffer. None if no entry differed."""
+        own = self.comparison.own
+        return replace(self, outline=own) if own else None
 
 
 class Copies:
@@ -47,29 +84,45 @@ class Copies:
         self.newest = NO_COMMIT
         """The newest commit that is known to have returned on some rank."""
         self.held: list[Copy] = []
-        self._unused: HostBuffer | None = None
+        self.differing: list[KeyPath] = []
+        """The entries of the newest commit that are this rank's own."""
+        self.can_merge = False
+        """Whether the last `restore` was passed a `merge`."""
+        self._unused: list[HostBuffer] = []
+
+    @property
+    def forbids_growth(self) -> bool:
+        """Whether the newest commit could not be restored at another size."""
+        return bool(self.differing) and not self.can_merge
 
     def take_buffer(self, size: int) -> HostBuffer:
         """One that no copy is using."""
-        if self._unused and len(self._unused.data) < size:
-            self._unused = None
-        buffer, self._unused = self._unused or HostBuffer(size), None
-        return buffer
+        fitting = [buffer for buffer in self._unused if len(buffer.data) >= size]
+        if not fitting:
+            self.free_unused()
+            return HostBuffer(size)
+        smallest = min(fitting, key=lambda buffer: len(buffer.data))
+        self._unused.remove(smallest)
+        return smallest
 
     def settle(self, newest: Label) -> None:
         """Let go of older copies, and of those whose commit has returned on no survivor."""
+        if newest != self.newest:
+            mine = (copy for copy in self.held if copy.label == newest and copy.is_whole)
+            self.differing = next((copy.comparison.differing for copy in mine), [])
         self.newest = newest
         self.keep([copy for copy in self.held if copy.label == newest])
 
     def keep(self, wanted: list[Copy]) -> None:
-        for copy in self.held:
-            if copy not in wanted:
-                self._unused = copy.buffer
-        self.held = wanted
+        """Let go of each copy whose buffer none of these uses."""
+        in_use = {copy.buffer for copy in wanted}
+        if freed := [copy.buffer for copy in self.held if copy.buffer not in in_use]:
+            self._unused = freed
+        self.held = [copy for copy in self.held if copy.buffer in in_use]
 
     def forget(self) -> None:
-        """Of a worker that has sat out a generation, and missed the commits in it."""
+        """For a worker that has sat out a generation, and so has missed the commits in it."""
         self.settle(NO_COMMIT)
 
     def free_unused(self) -> None:
-        self._unused = None
+        self._unused = []

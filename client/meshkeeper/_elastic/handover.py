@@ -1,11 +1,13 @@
-"""Gets each rank its shard of the newest commit, from its own memory or from a replica's."""
+"""Sends copies of a commit from rank to rank, and decides who sends which."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import pickle
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,74 +17,121 @@ from .votes import Voters
 
 log = logging.getLogger("meshkeeper")
 
+_LENGTH_TAG, _PICKLE_TAG, _FIRST_DATA_TAG = range(3)
+
 
 def choose_sources(needs: Sequence[str], offers: Sequence[Sequence[str]]) -> list[int | None]:
-    """For each rank, one that has the shard which it needs: itself, or the least busy other."""
+    """For each rank, one that has the copy which it needs: itself, or the least busy other."""
     holders: dict[str, list[int]] = {}
-    for rank, shards in enumerate(offers):
-        for shard in shards:
-            holders.setdefault(shard, []).append(rank)
+    for rank, names in enumerate(offers):
+        for name in names:
+            holders.setdefault(name, []).append(rank)
     asked: Counter[str] = Counter()
     sources: list[int | None] = []
-    for rank, shard in enumerate(needs):
-        if shard in offers[rank]:
+    for rank, name in enumerate(needs):
+        if not name or name in offers[rank]:
             sources.append(rank)
-        elif shard in holders:
-            sources.append(holders[shard][asked[shard] % len(holders[shard])])
-            asked[shard] += 1
+        elif name in holders:
+            sources.append(holders[name][asked[name] % len(holders[name])])
+            asked[name] += 1
         else:
             sources.append(None)
     return sources
 
 
-def fetch(peers: Voters, copies: Copies, need: str, offer: dict[str, Copy]) -> Copy | None:
-    """All ranks call this. None, on all of them, if some shard has no copy.
+def fetch(
+    peers: Voters, copies: Copies, needs: Sequence[Sequence[str]], offer: Mapping[str, Copy]
+) -> dict[str, Copy] | None:
+    """Get this rank the copies that it needs. None, on all ranks, if any rank can't have its own.
 
-    A worker whose rank has changed may be sending one shard while it receives another. What it
-    receives is added to `copies`, and it must keep both until every rank has its own.
+    All ranks call this with the same `needs`, which has the names that each of them needs. `offer`
+    has this rank's copies by name. A worker whose rank has changed may be sending one shard while
+    it receives another, so it must keep both until every rank has its own.
     """
-    needs, offers = zip(*peers.gather([need, list(offer)]), strict=True)
-    sources = choose_sources(needs, offers)
-    if None in sources:
-        log.warning(
-            "commit %d can't be restored: no live worker has a copy of %s",
-            copies.newest.count,
-            needs[sources.index(None)],
-        )
-        return None
-    if sources == list(range(peers.size)):
-        return offer[need]
-    outgoing = {
-        rank: offer[needs[rank]]
-        for rank, source in enumerate(sources)
-        if source == peers.rank != rank
-    }
+    offers, me = peers.gather(list(offer)), peers.rank
+    rounds = list(itertools.zip_longest(*needs, fillvalue=""))
+    plan = [(names, choose_sources(names, offers)) for names in rounds]
+    for names, sources in plan:
+        if None in sources:
+            log.warning(
+                "commit %d can't be restored: no live worker has a copy of %s",
+                copies.newest.count,
+                names[sources.index(None)],
+            )
+            return None
+    found = dict(offer)
+    for names, sources in plan:
+        outgoing = {
+            rank: offer[names[rank]] for rank, source in enumerate(sources) if source == me != rank
+        }
+        source = sources[me]
+        for copy in transfer(peers, copies, outgoing, [] if source in (None, me) else [source]):
+            if copy:
+                found[names[me]] = copy
+    return {name: found[name] for name in needs[me]}
+
+
+def transfer(
+    peers: Voters, copies: Copies, outgoing: Mapping[int, Copy | None], sources: Sequence[int]
+) -> list[Copy | None]:
+    """Send each rank its copy, and receive one from each source. Those are added to `copies`."""
     with peers.talking():
         sending = [work for rank, copy in outgoing.items() for work in _send(peers, copy, rank)]
-        if (source := sources[peers.rank]) is not None and source != peers.rank:
-            offer[need] = _receive(peers, copies, source)
-            copies.held.append(offer[need])
+        received = [_receive(peers, copies, source) for source in sources]
         for work in sending:
             work.wait()
-    return offer[need]
+    return received
 
 
-def _send(peers: Voters, copy: Copy, rank: int) -> list[dist.Work]:
-    header = bytearray(pickle.dumps((copy.label, copy.positions, copy.outline)))
-    messages = (
-        torch.tensor([len(header)], dtype=torch.int64, device="cpu"),
-        torch.frombuffer(header, dtype=torch.uint8),
-        copy.buffer.data[: max(copy.outline.size, 1)],
-    )
-    return [peers.group.send([message], rank, tag) for tag, message in enumerate(messages)]
+def exchange(peers: Voters, value: object, to: int, source: int) -> Any:
+    """Send a value to one rank, and return the value that another sends."""
+    with peers.talking():
+        sending = _send_pickled(peers, value, to)
+        received = _receive_pickled(peers, source)
+        for work in sending:
+            work.wait()
+    return received
 
 
-def _receive(peers: Voters, copies: Copies, source: int) -> Copy:
+def _send(peers: Voters, copy: Copy | None, rank: int) -> list[dist.Work]:
+    if copy is None:
+        return _send_pickled(peers, None, rank)
+    works = _send_pickled(peers, (copy.label, copy.positions, copy.outline, copy.comparison), rank)
+    for tag, (first, length) in enumerate(copy.outline.runs(), _FIRST_DATA_TAG):
+        start = copy.outline.tensors[first].offset
+        works.append(peers.group.send([copy.buffer.data[start : start + length]], rank, tag))
+    return works
+
+
+def _receive(peers: Voters, copies: Copies, source: int) -> Copy | None:
+    header = _receive_pickled(peers, source)
+    if header is None:
+        return None
+    label, positions, outline, comparison = header
+    runs = outline.runs()
+    outline.close_gaps()
+    buffer, works = copies.take_buffer(outline.size), []
+    for tag, (first, length) in enumerate(runs, _FIRST_DATA_TAG):
+        start = outline.tensors[first].offset
+        works.append(peers.group.recv([buffer.data[start : start + length]], source, tag))
+    for work in works:
+        work.wait()
+    copies.held.append(Copy(label, positions, outline, buffer, comparison))
+    return copies.held[-1]
+
+
+def _send_pickled(peers: Voters, value: object, rank: int) -> list[dist.Work]:
+    pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    length = torch.tensor([len(pickled)], dtype=torch.int64, device="cpu")
+    return [
+        peers.group.send([length], rank, _LENGTH_TAG),
+        peers.group.send([pickled], rank, _PICKLE_TAG),
+    ]
+
+
+def _receive_pickled(peers: Voters, source: int) -> Any:
     length = torch.empty(1, dtype=torch.int64, device="cpu")
-    peers.group.recv([length], source, 0).wait()
-    header = bytearray(int(length))
-    peers.group.recv([torch.frombuffer(header, dtype=torch.uint8)], source, 1).wait()
-    label, positions, outline = pickle.loads(header)
-    buffer = copies.take_buffer(outline.size)
-    peers.group.recv([buffer.data[: max(outline.size, 1)]], source, 2).wait()
-    return Copy(label, positions, outline, buffer)
+    peers.group.recv([length], source, _LENGTH_TAG).wait()
+    pickled = bytearray(int(length))
+    peers.group.recv([torch.frombuffer(pickled, dtype=torch.uint8)], source, _PICKLE_TAG).wait()
+    return pickle.loads(pickled)

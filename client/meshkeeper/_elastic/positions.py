@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -49,6 +50,9 @@ class MeshPosition:
     mesh: str
     """Empty for a mesh that did not come from `get_mesh`."""
     axes: tuple[Axis, ...]
+
+    def __str__(self) -> str:
+        return f"{self.mesh or 'the mesh'} ({', '.join(map(str, self.axes)) or 'whole'})"
 
     @property
     def dim_names(self) -> tuple[str, ...]:
@@ -100,8 +104,22 @@ class Target:
 
     def shard_at(self, position: MeshPosition) -> str:
         """What the ranks along `replicated` have in common. It labels a copy, and reads well."""
-        coordinate = ", ".join(map(str, position.outside(self.replicated)))
-        return f"{self.position.mesh or 'the mesh'} ({coordinate or 'whole'})"
+        return str(MeshPosition(self.position.mesh, position.outside(self.replicated)))
+
+    def is_resized(self, earlier: MeshPosition) -> bool:
+        now = {axis.name: axis.size for axis in self.position.axes}
+        return any(axis.size != now[axis.name] for axis in earlier.axes)
+
+    def predecessors(self, earlier: MeshPosition) -> list[MeshPosition]:
+        """This rank's position in the mesh of `earlier`, or after a resize all its replicas'."""
+        mine, resized = {axis.name: axis for axis in self.position.axes}, self.is_resized(earlier)
+        choices = [
+            [Axis(axis.name, axis.size, index) for index in range(axis.size)]
+            if resized and axis.name in self.replicated
+            else [mine[axis.name]]
+            for axis in earlier.axes
+        ]
+        return [MeshPosition(earlier.mesh, axes) for axes in itertools.product(*choices)]
 
     def counterpart(self, earlier: Iterable[MeshPosition]) -> MeshPosition:
         """Of a worker's positions at some commit, the one in the mesh that this one continues."""

@@ -19,7 +19,8 @@ import pathlib
 import pickle
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ import numpy
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from xxhash import xxh3_64_intdigest
 
 from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError
 from meshkeeper_proto.model.text import printable, quoted
@@ -35,6 +37,7 @@ from .._torch import dtensors
 from .positions import Axis, Target, axes_of, root_dims
 
 _ALIGNMENT = 64
+_KEYS_SHOWN = 12
 _PLAIN = (
     *(dict, list, tuple, set, frozenset, collections.deque, range, slice),
     *(int, float, complex, str, bytes, decimal.Decimal, fractions.Fraction, enum.Enum),
@@ -44,12 +47,15 @@ _PLAIN = (
     *(type, types.FunctionType, types.BuiltinFunctionType),
 )
 _CUDA_HOST_REGISTER_PORTABLE = 1
+_CHECKSUM_THREADS = 4
+"""For tensors from a GPU, which arrive faster than one thread can read them."""
 
 
 class HostBuffer:
     def __init__(self, size: int) -> None:
         # A shared mapping, or each write would copy a page for every forked data loader.
-        self.data = torch.frombuffer(mmap.mmap(-1, _aligned(max(size, 1))), dtype=torch.uint8)
+        self.memory = memoryview(mmap.mmap(-1, _aligned(max(size, 1))))
+        self.data = torch.frombuffer(self.memory, dtype=torch.uint8)
         self._pinned = False
         self._views: dict[torch.dtype, torch.Tensor] = {}
 
@@ -93,8 +99,8 @@ class Spread:
         for i in split:
             if along := target.replicated.intersection(self.spans[i]):
                 raise InvalidMeshError(
-                    f"is {self.placements[i]!r} on {names[i]!r}, but a state must be equal along "
-                    f"the replicated dim {min(along)!r}. A DTensor can't be sharded along it."
+                    f"is {self.placements[i]!r} on {names[i]!r}, but a DTensor's shard must be "
+                    f"equal along the replicated dim {min(along)!r}. It can't be split along it."
                 )
         try:
             mesh = dtensors.sub_mesh(target.root, names)
@@ -113,8 +119,8 @@ class Spread:
         return mesh
 
 
-@dataclass(slots=True)
-class TensorEntry:
+@dataclass(eq=False, slots=True)
+class StoredTensor:
     """One tensor, or the local shard of one DTensor."""
 
     offset: int
@@ -128,6 +134,7 @@ class TensorEntry:
     spread: Spread | None = None
     whole: tuple[torch.Size, tuple[int, ...]] | None = None
     """A DTensor's shape and stride, which uneven shards don't tell."""
+    checksum: int = 0
 
     @property
     def end(self) -> int:
@@ -137,17 +144,52 @@ class TensorEntry:
         start = self.offset // self.dtype.itemsize
         return buffer.viewed_as(self.dtype).as_strided(self.shape, self.stride, start)
 
+    def take_checksum(self, buffer: HostBuffer) -> None:
+        layout = self.spread and self.spread.placements, self.whole, self.shape, self.stride
+        kind = self.dtype, self.device, self.requires_grad, self.is_parameter
+        seed = xxh3_64_intdigest(repr((layout, kind)).encode())
+        self.checksum = xxh3_64_intdigest(buffer.memory[self.offset : self.end], seed)
+
 
 @dataclass(slots=True)
 class Outline:
     """All of a state but its tensors' data."""
 
     pickled: bytes
-    entries: list[TensorEntry]
+    tensors: list[StoredTensor]
 
     @property
     def size(self) -> int:
-        return self.entries[-1].end if self.entries else 0
+        """Of the data, if it has no gaps."""
+        return self.tensors[-1].end if self.tensors else 0
+
+    def skeleton(self) -> Any:
+        """The state, with a `StoredTensor` in place of each tensor."""
+        return _Assembler(self.pickled, self.tensors).load()
+
+    @staticmethod
+    def of_skeleton(skeleton: object) -> Outline:
+        """For a part of a state. Its tensors stay where they are in the buffer, with gaps."""
+        file = io.BytesIO()
+        pickler = _SkeletonPickler(file)
+        pickler.dump(skeleton)
+        return Outline(file.getvalue(), pickler.tensors)
+
+    def runs(self) -> list[tuple[int, int]]:
+        """For each stretch of data with no gap, the number of its first tensor and its length."""
+        lengths: dict[int, int] = {}
+        first = 0
+        for number, tensor in enumerate(self.tensors):
+            if tensor.offset != _aligned(self.tensors[number - 1].end):
+                first = number
+            lengths[first] = tensor.end - self.tensors[first].offset
+        return [(first, length) for first, length in lengths.items() if length]
+
+    def close_gaps(self) -> None:
+        end = 0
+        for tensor in self.tensors:
+            tensor.offset = _aligned(end)
+            end = tensor.end
 
 
 class Dissection(pickle.Pickler):
@@ -172,14 +214,25 @@ class Dissection(pickle.Pickler):
             ) from error
         self.outline.pickled = file.getvalue()
 
-    def write(self, buffer: HostBuffer) -> None:
-        gpus = {source.device for source in self._sources if source.is_cuda}
-        if gpus:
+    def write(self, buffer: HostBuffer, with_checksums: bool) -> None:
+        """A checksum is taken right after its copy, while the bytes are still in a cache."""
+        if any(source.is_cuda for source in self._sources):
             buffer.pin()
-        for entry, source in zip(self.outline.entries, self._sources, strict=True):
-            entry.within(buffer).copy_(source, non_blocking=source.is_cuda)
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
+        arriving = []
+        for stored, source in zip(self.outline.tensors, self._sources, strict=True):
+            stored.within(buffer).copy_(source, non_blocking=source.is_cuda)
+            if source.is_cuda:
+                arriving.append((stored, torch.cuda.current_stream(source.device).record_event()))
+            elif with_checksums:
+                stored.take_checksum(buffer)
+        with ThreadPoolExecutor(_CHECKSUM_THREADS, "meshkeeper-checksums") as pool:
+            jobs = []
+            for stored, arrival in arriving:
+                arrival.synchronize()
+                if with_checksums:
+                    jobs.append(pool.submit(stored.take_checksum, buffer))
+            for job in jobs:
+                job.result()
 
     def reducer_override(self, value: Any) -> Any:
         """pickle asks this once about each object that is not of its most basic types."""
@@ -189,7 +242,11 @@ class Dissection(pickle.Pickler):
             return _tensor_number, (len(self._sources) - 1,)
         if isinstance(value, _PLAIN):
             return NotImplemented
-        advice = " Commit its state_dict() instead." if hasattr(value, "state_dict") else ""
+        advice = ""
+        if hasattr(value, "state_dict"):
+            advice = " Commit its state_dict() instead."
+        if is_stateful(value):
+            advice += " Only at the top level of the state does commit call that itself."
         raise InvalidConfigError(
             f"can't be copied: it is of the type {type(value).__name__}, and a state is made of "
             f"dicts, lists, tuples, tensors, DTensors and plain values.{advice}"
@@ -201,7 +258,7 @@ class Dissection(pickle.Pickler):
             raise InvalidConfigError(f"can't be copied: it is {kind}")
         # The stride that torch gives a copy: the same, unless there are gaps or overlaps.
         dense = local if local.is_contiguous() else torch.empty_like(local, device="meta")
-        entry = TensorEntry(
+        stored = StoredTensor(
             _aligned(self.outline.size),
             local.dtype,
             tuple(local.shape),
@@ -211,8 +268,8 @@ class Dissection(pickle.Pickler):
             isinstance(tensor, torch.nn.Parameter),
         )
         if isinstance(tensor, DTensor):
-            entry.spread, entry.whole = self._spread_of(tensor), (tensor.shape, tensor.stride())
-        self.outline.entries.append(entry)
+            stored.spread, stored.whole = self._spread_of(tensor), (tensor.shape, tensor.stride())
+        self.outline.tensors.append(stored)
         self._sources.append(local)
 
     def _spread_of(self, tensor: DTensor) -> Spread:
@@ -232,6 +289,12 @@ class Dissection(pickle.Pickler):
         return spread
 
 
+def is_stateful(value: object) -> bool:
+    """Whether it fits torch's `Stateful`, which is slow to import, and can't be copied as it is."""
+    methods = ("state_dict", "load_state_dict")
+    return not isinstance(value, _PLAIN) and all(hasattr(value, name) for name in methods)
+
+
 def _unusual(tensor: torch.Tensor) -> str:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"a {type(tensor).__name__}, and only torch's own tensors and DTensors can be"
@@ -242,17 +305,21 @@ def _unusual(tensor: torch.Tensor) -> str:
     return ""
 
 
-def _path_to(wanted: object, state: object) -> str:
+def name_path(keys: Sequence[object]) -> str:
     """Such as `state['optimizer'][0]`."""
+    return "state" + "".join(f"[{quoted(key)}]" for key in keys[:_KEYS_SHOWN])
+
+
+def _path_to(wanted: object, state: object) -> str:
     seen: set[int] = set()
-    queue = collections.deque([("state", state)])
+    queue: collections.deque[tuple[tuple[object, ...], object]] = collections.deque([((), state)])
     while queue:
-        path, value = queue.popleft()
+        keys, value = queue.popleft()
         if value is wanted:
-            return path
+            return name_path(keys)
         if id(value) not in seen:
             seen.add(id(value))
-            queue.extend((f"{path[:200]}[{quoted(key)}]", part) for key, part in _parts(value))
+            queue.extend(((*keys[:_KEYS_SHOWN], key), part) for key, part in _parts(value))
     return "a part of the state"
 
 
@@ -268,8 +335,20 @@ def _tensor_number(number: int) -> int:
     return number
 
 
+class _SkeletonPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[StoredTensor] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, StoredTensor):
+            return NotImplemented
+        self.tensors.append(value)
+        return _tensor_number, (len(self.tensors) - 1,)
+
+
 class _Assembler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, pickled: bytes, tensors: Sequence[object]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors
 
@@ -282,19 +361,19 @@ def rebuild(outline: Outline, buffer: HostBuffer, target: Target) -> Any:
     """A state that shares no memory with the buffer, with its DTensors on the target's mesh."""
     meshes: dict[Spread, DeviceMesh] = {}
     tensors = []
-    for entry in outline.entries:
-        tensor = entry.within(buffer).to(entry.device, copy=True)
-        if (spread := entry.spread) and entry.whole:
+    for stored in outline.tensors:
+        tensor = stored.within(buffer).to(stored.device, copy=True)
+        if (spread := stored.spread) and stored.whole:
             if spread not in meshes:
                 try:
                     meshes[spread] = spread.mesh_in(target)
                 except InvalidMeshError as error:
                     raise InvalidMeshError(f"a DTensor of the committed state {error}") from None
-            shape, stride = entry.whole
+            shape, stride = stored.whole
             tensor = DTensor.from_local(
                 tensor, meshes[spread], spread.placements, shape=shape, stride=stride
             )
-        if entry.is_parameter:
-            tensor = torch.nn.Parameter(tensor, entry.requires_grad)
-        tensors.append(tensor.requires_grad_(entry.requires_grad))
+        if stored.is_parameter:
+            tensor = torch.nn.Parameter(tensor, stored.requires_grad)
+        tensors.append(tensor.requires_grad_(stored.requires_grad))
     return _Assembler(outline.pickled, tensors).load()

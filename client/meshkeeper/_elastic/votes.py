@@ -1,17 +1,18 @@
 """How all ranks agree on something, peer to peer.
 
 Votes travel on a Gloo group of their own. On the default group they would be mixed up with the
-user's collectives that are still under way, and on NCCL an aborted vote would return rubbish.
+user's collectives that are still under way, and on NCCL an aborted vote would return an unwritten
+buffer.
 
-Every vote is the same all-reduce, whatever it is about. So ranks that have gone different ways
-meet all the same, and get an error that says where each of them is.
+Every vote begins with the same all-reduce, whatever it is about. So ranks that have gone different
+ways meet all the same, and get an error that says where each of them is.
 """
 
 from __future__ import annotations
 
 import enum
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +29,7 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.model.ranks import name_ranks
 
 LANE = "meshkeeper-attempts"
-_NUMBERS = 3
+_MOST_NUMBERS = 4
 
 
 class Topic(enum.Enum):
@@ -37,9 +38,6 @@ class Topic(enum.Enum):
     COMMIT = "in commit(state)"
     SAFE_POINT = "in commit() with no state"
     END = "at the end of `with attempt`"
-
-
-_CODES = {topic: code for code, topic in enumerate(Topic)}
 
 
 class Voters:
@@ -55,20 +53,28 @@ class Voters:
         self, topic: Topic, *numbers: int, objection: MeshkeeperError | None = None
     ) -> list[int]:
         """The highest of each number over all ranks. One rank's objection is raised on all."""
-        code, padding = _CODES[topic], [0] * (_NUMBERS - len(numbers))
-        highest, lowest, objected, *results = self._highest(
-            [code, -code, bool(objection), *numbers, *padding]
+        self.tally(topic, objection=objection)
+        return self._reduce(numbers, dist.ReduceOp.MAX) if numbers else []
+
+    def tally(
+        self, topic: Topic, *numbers: int, objection: MeshkeeperError | None = None
+    ) -> list[int]:
+        """Like `vote`, but it gives the sum of each number, and takes only one all-reduce."""
+        topics, padding = list(Topic), [0] * (_MOST_NUMBERS - len(numbers))
+        present = [other is topic for other in topics]
+        objections, *sums = self._reduce(
+            [bool(objection), *present, *numbers, *padding], dist.ReduceOp.SUM
         )
-        if highest != -lowest:
+        if sums[topics.index(topic)] != self.size:
             raise self._mismatch(topic)
-        if objected:
+        if objections:
             raise self._first_objection(objection)
-        return results[: len(numbers)]
+        return sums[len(topics) :][: len(numbers)]
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's value, as JSON carries it. Call it only after a vote."""
         encoded = json.dumps(value).encode()
-        (longest,) = self._highest([len(encoded)])
+        (longest,) = self._reduce([len(encoded)], dist.ReduceOp.MAX)
         mine = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
         everyones = torch.empty(self.size, longest, dtype=torch.uint8, device="cpu")
         with self.talking():
@@ -88,10 +94,10 @@ class Voters:
             raise RankLostError(self.failure) from error
         self.failure = ""
 
-    def _highest(self, numbers: list[int]) -> list[int]:
+    def _reduce(self, numbers: Sequence[int], op: dist.ReduceOp.RedOpType) -> list[int]:
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         with self.talking():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+            dist.all_reduce(tensor, op, self.group)
         return tensor.tolist()
 
     def _mismatch(self, topic: Topic) -> MeshkeeperError:
