@@ -133,10 +133,12 @@ class Process:
         job: str | None,
         mesh: str = "",
         definition: Mesh | None = None,
+        in_loop: bool = False,
     ) -> tuple[Membership, str]:
         """Join `job`, unless the process is in one already. Call it within `request`.
 
         A mesh that the join is for is checked first. Also returns the client's type of device.
+        With `in_loop`, `attempts()` waits for the other ranks itself, once it has set its terms.
         """
         if self.forked_from_worker:  # gRPC's threads are gone, and its sockets are the parent's.
             raise MeshkeeperError(FORKED)
@@ -178,7 +180,8 @@ class Process:
             claim, dialer, world, self.on_default_group_destroyed
         )
         try:
-            membership.join(caller, "" if definition else mesh)
+            if not (in_loop and world):
+                membership.join(caller, "" if definition else mesh)
         except BaseException:
             self._leave()
             raise
