@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.programs import require
 
-from . import costly, fuzzer, hang, large_store, neighbour, plot, restarts, scale
+from . import costly, hang, neighbour, plot, restarts, scale
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -87,14 +87,6 @@ def _costly(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from costly.measure(folder, args.repeats or 3)
 
 
-def _fuzzer(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    yield from fuzzer.measure(folder, args.seed, args.repeats or 200, max(args.sizes))
-
-
-def _large_store(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    yield from large_store.measure(folder, max(args.sizes), args.stores[-1])
-
-
 def _restarts(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from restarts.measure(folder, max(args.sizes), args.wiring)
 
@@ -115,8 +107,6 @@ PARTS = {
     "scale": _scale,
     "neighbour": _neighbour,
     "costly": _costly,
-    "fuzzer": _fuzzer,
-    "large-store": _large_store,
     "restarts": _restarts,
     "hang": _hang,
 }
@@ -157,21 +147,19 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--stores", nargs="+", choices=scale.STORES, default=list(scale.STORES))
     add("--ranks-per-stream", type=_multiple_of(1), default=8, metavar="N", help="1: no sidecars")
     add("--streams-per-connection", type=_multiple_of(1), default=1, metavar="N")
-    add("--no-bundles", action="store_true", help="pass on each rank's messages as they are")
     add(
         "--repeats",
         type=_multiple_of(1),
         metavar="N",
-        help="default: 60 for meshes, 200 for guard and fuzzer, 20 for links,"
+        help="default: 60 for meshes, 200 for guard and transfers, 20 for links and watching,"
         " 1 for neighbour and hang, else 3",
     )
-    add("--seed", type=int, default=0, help="of the fuzzer")
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)
-    args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection, not args.no_bundles)
+    args.wiring = Wiring(args.ranks_per_stream, args.streams_per_connection)
     if sys.platform != "linux":
         parser.error("the benchmarks read CPU time and memory as Linux gives them")
-    if "etcd" in args.stores and {"scale", "neighbour", "large-store"} & set(args.parts):
+    if "etcd" in args.stores and {"scale", "neighbour"} & set(args.parts):
         try:
             require("etcd")
         except (pytest.skip.Exception, pytest.fail.Exception):

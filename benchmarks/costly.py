@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from meshkeeper_proto.limits import MAX_WORLD_SIZE
+from meshkeeper_proto.limits import MAX_MESSAGE_BYTES, MAX_WORLD_SIZE
 from meshkeeper_proto.model.mesh import Dim, Mesh
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.servers import Server
@@ -71,12 +71,22 @@ def _send_huge_lists(server: Server, job: str) -> None:
         _expect_failures(raw, 20)
 
 
+def _send_longest_messages(server: Server, job: str) -> None:
+    """An empty block takes two bytes, so no message of this size has more parts to parse."""
+    blocks = pb.RankList.FromString(b"\x0a\x00" * (MAX_MESSAGE_BYTES // 2 - 100))
+    with Raw(server).join(job) as raw:
+        for request in range(2, 7):
+            raw.acquire(pb.Identity(ranks=blocks, backend="gloo"), request=request)
+        _expect_failures(raw, 5)
+
+
 _TROUBLES: dict[str, Callable[[Server, str], None]] = {
     "nothing happens": lambda server, job: time.sleep(0.2),
     "32 ranks misspell a name, with 10,000 meshes stored": _misspell,
     "32 transposed groups of 524,288 ranks are asked for without a Hello": _ask_without_hello,
     "32 such meshes are applied": _apply_transposed,
     "a job of one rank sends 20 such requests": _send_huge_lists,
+    "it sends 5 messages of 4 MiB, with two million parts each": _send_longest_messages,
 }
 
 

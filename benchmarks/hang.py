@@ -149,15 +149,15 @@ class _HangingJob:
         step = wiring.ranks_per_stream
         nodes = [range(r, min(r + step, self._size)) for r in range(0, self._size, step)]
         # Encoding them takes longer than the coordinator may take to read them.
-        reports = [wiring.relay(self._reports(node)) for node in nodes]
-        paces = [wiring.relay(self._paces(node)) for node in nodes]
+        reports = [self._reports(node) for node in nodes]
+        paces = [self._paces(node) for node in nodes]
 
         async def join(number: int, node: range) -> _Stream:
             async with connecting:
                 shared: Any = channel(number // wiring.streams_per_connection)
                 call = shared.stream_stream(f"/{SERVICE}/Work")(wait_for_ready=True)
                 await call.initial_metadata()
-            await call.write(wiring.relay(_batch({rank: self._hello(rank) for rank in node})))
+            await call.write(_batch({rank: self._hello(rank) for rank in node}))
             heard: list[pb.CoordinatorMessage] = []
             while len(heard) < len(node):
                 heard += pb.CoordinatorBatch.FromString(await call.read()).messages

@@ -154,7 +154,7 @@ class _Leader(Server):
 
 
 def _echo(script: Script, wiring: Wiring) -> Cost:
-    with Child(echo.serve) as server, Crowd(script.unbundled_join, wiring, echo=True) as crowd:
+    with Child(echo.serve) as server, Crowd(script.join, wiring, echo=True) as crowd:
         address = server.receive()
         cost = _cost(server.pid, cpu_seconds(server.pid), crowd.play(address))
         crowd.check()

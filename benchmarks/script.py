@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from meshkeeper._protocol.session import Session
 from meshkeeper_proto.model.identity import Identity
@@ -16,7 +16,6 @@ from meshkeeper_proto.model.mesh import Dim, Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol import wire
-from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 JOB = "huge"
@@ -35,15 +34,6 @@ class Wiring:
 
     ranks_per_stream: int = 8
     streams_per_connection: int = 1
-    bundles: bool = True
-    """False for an older sidecar, which passes on each rank's messages as they are."""
-
-    def relay(self, batch: bytes) -> bytes:
-        """What a sidecar makes of its ranks' messages."""
-        if not self.bundles:
-            return batch
-        messages = bundle(pb.WorkerBatch.FromString(batch).messages)
-        return pb.WorkerBatch(messages=messages).SerializeToString()
 
     def connections(self, world_size: int) -> int:
         return math.ceil(world_size / self.ranks_per_stream / self.streams_per_connection)
@@ -65,7 +55,6 @@ class Script:
 
     join: list[list[Step]]
     reconnect: list[list[Step]]
-    unbundled_join: list[list[Step]]
     groups: int
     """How many are live afterwards, the default group included."""
 
@@ -95,11 +84,7 @@ def record(world_size: int, wiring: Wiring) -> Script:
         ]
         joins.append([node.join(), node.get_mesh(default, groups), node.confirm()])
         reconnects.append([node.reconnect()])
-
-    def relayed(nodes: list[list[Step]]) -> list[list[Step]]:
-        return [[replace(step, says=wiring.relay(step.says)) for step in steps] for steps in nodes]
-
-    return Script(relayed(joins), relayed(reconnects), joins, identify.cache_info().currsize)
+    return Script(joins, reconnects, identify.cache_info().currsize)
 
 
 def relaunched(nodes: list[list[Step]], generation: int) -> list[list[Step]]:
@@ -110,9 +95,6 @@ def relaunched(nodes: list[list[Step]], generation: int) -> list[list[Step]]:
         hears = pb.CoordinatorBatch.FromString(step.hears)
         for message in [*says.messages, *hears.messages]:
             message.worker ^= generation
-        for message in says.messages:
-            if message.HasField("others"):
-                message.others.workers[:] = [id_ ^ generation for id_ in message.others.workers]
         for message in hears.messages:
             if message.HasField("joined"):
                 message.joined.number = generation

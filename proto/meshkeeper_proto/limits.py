@@ -1,6 +1,8 @@
 """The stated limits. Input past one is refused before anything large is allocated."""
 
 MAX_WORLD_SIZE = 524_288
+# A larger job works, but its bursts of messages delay the coordinator's other jobs.
+MAX_SHARED_WORLD_SIZE = 16_384
 MAX_DIMS = 16
 MAX_FLATTENED = 32
 MAX_NAME_LENGTH = 128
@@ -26,10 +28,12 @@ MAX_PENDING_OPERATIONS = 32
 MAX_WATCHED_MESHES = 16
 MAX_LAPS = 16
 MAX_BLAME_LENGTH = 2000
-MAX_BUNDLE_WORKERS = 64
-MAX_BUNDLE_BYTES = 32 << 10
 MAX_TIMELINE_ENTRIES = 200
-MAX_MESSAGE_BYTES = 32 << 20
-# One that only names things, as all do but those of workers, `apply` and `import`.
+# The coordinator parses a message in one go, so the size bounds how long other jobs wait for it.
+# The largest mesh, with its ranks in random order, takes 3.5 MiB.
+MAX_MESSAGE_BYTES = 4 << 20
+# An answer may be longer, since the description of a job has all of the job's meshes.
+MAX_ANSWER_BYTES = 32 << 20
+# A query is any request but a worker's, `apply` and `import`. It only names things.
 MAX_QUERY_BYTES = 64 << 10
 MAX_ARCHIVE_BYTES = 1 << 30

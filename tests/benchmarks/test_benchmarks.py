@@ -65,11 +65,9 @@ def test_a_hang_among_simulated_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_what_must_not_burden_a_coordinator(tmp_path):
-    parts = "costly", "fuzzer", "large-store", "restarts"
+    parts = "costly", "restarts"
     works = run(tmp_path, "--parts", *parts, "--sizes", "256")
-    assert "The longest hold by `export`, with 64 small jobs and two of 256" in works
     assert "The same while 32 such meshes are applied" in works
-    assert any(work.startswith("The longest hold") for work in works)
     assert "Peak memory after restart 3 of 256 ranks" in works
 
 

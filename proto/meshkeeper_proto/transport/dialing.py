@@ -15,17 +15,17 @@ from ..errors import (
     AccessDeniedError,
     CoordinatorUnavailableError,
     InvalidConfigError,
+    InvalidMeshError,
     MeshkeeperError,
     error_of_kind,
 )
-from ..limits import MAX_MESSAGE_BYTES
+from ..limits import MAX_ANSWER_BYTES, MAX_MESSAGE_BYTES
 from ..model.text import printable, quoted
 from .credentials import Credentials as Credentials
 
 DEFAULT_ADDRESS = "127.0.0.1:7470"
 LEADER_METADATA = "meshkeeper-leader"
 ERROR_METADATA = "meshkeeper-error"
-BUNDLES_METADATA = "meshkeeper-bundles"
 
 # Liveness is gRPC's keepalive, which goes on while Python holds the GIL.
 KEEPALIVE_OPTIONS: list[tuple[str, Any]] = [
@@ -34,13 +34,14 @@ KEEPALIVE_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-MESSAGE_SIZE_OPTIONS: list[tuple[str, Any]] = [
+SERVER_SIZE_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_ANSWER_BYTES),
 ]
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     *KEEPALIVE_OPTIONS,
-    *MESSAGE_SIZE_OPTIONS,
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_ANSWER_BYTES),
     # Each attempt gets a fresh channel, which must not inherit the last one's back-off.
     ("grpc.use_local_subchannel_pool", 1),
     # Despite its name, this is how long connecting may take: a frozen server accepts and stalls.
@@ -51,6 +52,8 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
 _HOST_PORT = re.compile(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})")
 _IP_ADDRESS = re.compile(r"[0-9.]+|.*:.*")
 
+# gRPC enforces the limits on sizes itself, and gives the size and the limit only in words.
+_TOO_LONG = re.compile(r"message larger than max \((\d+) vs\. (\d+)\)")
 # gRPC reports every failure to connect as UNAVAILABLE, and tells them apart only in words.
 _UNTRUSTED = re.compile(
     r"CERTIFICATE_VERIFY_FAILED|Hostname Verification Check failed|is not in peer certificate"
@@ -121,6 +124,11 @@ class Dialer:
             return error_of_kind(kind, details)
         if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             return AccessDeniedError(f"{self.target} refused the call: {printable(details)}")
+        if sizes := _TOO_LONG.search(details):
+            return InvalidMeshError(
+                f"a message has {sizes[1]} bytes; the limit is {int(sizes[2]) >> 20} MiB.\n"
+                "Rank lists in no regular order take 7 bytes a rank: send fewer of them at once."
+            )
         return self._tls_refusal(details) if self._uses_tls() else None
 
     def failed(self, error: Any, lasted: float = 0.0) -> float:

@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, InvalidConfigError
-from meshkeeper_proto.transport.dialing import KEEPALIVE_OPTIONS, MESSAGE_SIZE_OPTIONS
+from meshkeeper_proto.transport.dialing import KEEPALIVE_OPTIONS, SERVER_SIZE_OPTIONS
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..addresses import is_loopback, is_wildcard
@@ -41,7 +41,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
 SERVER_OPTIONS: list[tuple[str, Any]] = [
     # Clients ping sooner than this, so the server has to ping only those that have gone silent.
     *{**dict(KEEPALIVE_OPTIONS), "grpc.keepalive_time_ms": 2500}.items(),
-    *MESSAGE_SIZE_OPTIONS,
+    *SERVER_SIZE_OPTIONS,
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from meshkeeper_proto.errors import MeshkeeperError
-from meshkeeper_proto.limits import MAX_BUNDLE_BYTES, MAX_WORLD_SIZE
+from meshkeeper_proto.limits import MAX_SHARED_WORLD_SIZE, MAX_WORLD_SIZE
 from meshkeeper_proto.model.identity import Identity
-from meshkeeper_proto.protocol import bundles
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_proto.protocol.bundle_reader import BundleReader
 from meshkeeper_proto.protocol.links import LinkState
 from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
@@ -24,14 +23,14 @@ from ..core.groups.members import count_unspelt, spell_out
 from ..core.state import Worker
 from ..core.wording import errors
 from .fairness import FairQueue
-from .parsing import parse_in_pieces
 from .streams import WorkStream
+
+log = logging.getLogger(__name__)
 
 Reading = Future[Any]
 
-_LONG_BYTES = MAX_BUNDLE_BYTES
+_LONG_BYTES = 32 << 10
 """A message that is longer may take more than a few milliseconds to read."""
-_PARSED_AT_ONCE = 512 << 10
 _BEHIND_SECONDS = 0.5
 _CLOSED_AT_ONCE = 256
 _NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
@@ -45,9 +44,10 @@ class Intake:
         self, core: Coordinator, clock: Callable[[], float], on_change: Callable[[], None]
     ) -> None:
         self._core, self._clock, self._on_change = core, clock, on_change
-        self._reader, self._bundle_reader = WorkerReader(), BundleReader()
+        self._reader = WorkerReader()
         self._queue: FairQueue[Reading] = FairQueue()
         self._finishing: set[str] = set()
+        self._oversized_jobs: set[str] = set()
 
     @property
     def jobs_behind(self) -> set[str]:
@@ -103,25 +103,16 @@ class Intake:
     def _handle(self, stream: WorkStream, data: bytes) -> Iterator[Reading | None]:
         """Yields after each message, and yields each reading that it has to wait for."""
         reader, is_long = self._reader.for_batch(), len(data) > _LONG_BYTES
-        if len(data) > _PARSED_AT_ONCE:
-            yield (parsing := _costly_reads.submit(parse_in_pieces, pb.WorkerBatch, data))
-            batch, huge = parsing.result()
-        else:
-            batch, huge = pb.WorkerBatch.FromString(data), []
-        for envelope in batch.messages:
+        for envelope in pb.WorkerBatch.FromString(data).messages:
             if stream.ended.done():
                 return
-            is_costly = is_long and _is_long(envelope, huge)
-            others = bundles.others_of(envelope, is_costly) if envelope.HasField("others") else ()
-            message = yield from self._hear(stream, reader, envelope, is_costly)
+            is_costly = is_long and envelope.ByteSize() > _LONG_BYTES
+            yield from self._hear(stream, reader, envelope, is_costly)
             yield None
-            if others:
-                yield from self._hear_others(stream, reader, envelope, message, others)
 
     def _hear(
         self, stream: WorkStream, reader: WorkerReader, envelope: pb.WorkerMessage, is_costly: bool
-    ) -> Generator[Reading | None, None, m.FromWorker | None]:
-        """Returns the message, if it was read and taken."""
+    ) -> Iterator[Reading | None]:
         message, members = None, None
         try:
             try:
@@ -147,30 +138,6 @@ class Intake:
                     yield from self._finish(job)
         except MeshkeeperError as error:
             _refuse(stream, envelope.worker, envelope, error)
-            return None
-        return message
-
-    def _hear_others(
-        self,
-        stream: WorkStream,
-        reader: WorkerReader,
-        envelope: pb.WorkerMessage,
-        first: m.FromWorker | None,
-        others: Sequence[bundles.Other],
-    ) -> Iterator[Reading | None]:
-        kind = envelope.WhichOneof("body")
-        for other in others:
-            try:
-                if stream.ended.done() or not _is_worth_reading(stream, other.worker, kind):
-                    continue
-                if first and (message := self._bundle_reader.read(first, other)):
-                    yield from self._tell_core(stream, other.worker, message)
-                else:
-                    own = bundles.message_of(other, envelope)
-                    yield from self._hear(stream, reader, own, is_costly=False)
-            except MeshkeeperError as error:
-                _refuse(stream, other.worker, envelope, error)
-            yield None
 
     def _tell_core(
         self, stream: WorkStream, worker_id: int, message: m.FromWorker
@@ -192,7 +159,21 @@ class Intake:
         if not stream.ended.done():
             self._core.on_message(stream, worker_id, message, self._clock())
             self._on_change()
+            if isinstance(message, m.Hello) and message.claim.world_size > MAX_SHARED_WORLD_SIZE:
+                self._warn_of_size(message.claim)
         return job
+
+    def _warn_of_size(self, claim: m.Claim) -> None:
+        if claim.job not in self._oversized_jobs:
+            self._oversized_jobs.add(claim.job)
+            log.warning(
+                "%s has %d ranks. A job of more than %d should have a coordinator of its own, "
+                "since it delays the requests of other jobs.",
+                claim.job,
+                claim.world_size,
+                MAX_SHARED_WORLD_SIZE,
+                extra={"fields": {"job": claim.job, "event": "oversized"}},
+            )
 
     def _longest_allowed(self, stream: WorkStream, envelope: pb.WorkerMessage) -> int:
         """Only a job that is as large as a rank list gets the work of reading that list."""
@@ -204,11 +185,6 @@ class Intake:
             return hello.world_size
         hello.report.ClearField("groups")
         return MAX_WORLD_SIZE
-
-
-def _is_long(envelope: pb.WorkerMessage, huge: Sequence[object]) -> bool:
-    # To tell its size, protobuf encodes it.
-    return any(envelope is part for part in huge) or envelope.ByteSize() > _LONG_BYTES
 
 
 def _read_slowly(
@@ -256,5 +232,5 @@ def _job_of(stream: WorkStream, data: bytes) -> str:
     """A sidecar's stream may carry several jobs, and then its first counts."""
     for worker in stream.workers.values():
         return worker.job.name
-    first = pb.WorkerBatch.FromString(data).messages[:1] if len(data) <= _PARSED_AT_ONCE else []
+    first = pb.WorkerBatch.FromString(data).messages[:1]
     return first[0].hello.job if first else ""

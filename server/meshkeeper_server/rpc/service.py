@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -18,7 +18,6 @@ from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES, MAX_MESHES_PER_APPLY
 from meshkeeper_proto.model.mesh import Mesh, Template
 from meshkeeper_proto.model.text import check_job_name, check_mesh_name, check_template_name, job_of
 from meshkeeper_proto.protocol import codec
-from meshkeeper_proto.transport.dialing import BUNDLES_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.durable import TEMPLATES
@@ -29,7 +28,6 @@ from ..core.status.snapshot import status_of
 from ..leader import backup, records
 from ..leader.fairness import with_pauses
 from ..leader.isolation import Calls
-from ..leader.parsing import parse_in_pieces
 from ..leader.streams import WorkStream
 from ..leader.term import Term
 from ..security.rights import Rights
@@ -60,8 +58,8 @@ class Service:
 
     async def Work(self, _: AsyncIterator[bytes], context: Context) -> None:
         async with self._call(context) as (term, caller):
-            # A sidecar waits for these before it writes.
-            await context.send_initial_metadata(((BUNDLES_METADATA, "1"),))
+            # A sidecar waits for the headers before it writes.
+            await context.send_initial_metadata(())
             caller = self._caller(context)  # The token may have changed meanwhile.
         # Outside `_call`, whose frames would take 1 KiB for as long as the stream is open.
         stream = WorkStream(caller.scope, context.write)
@@ -81,7 +79,7 @@ class Service:
 
     async def Apply(self, data: bytes, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
-            request, _ = await asyncio.to_thread(_parse, pb.ApplyRequest, data)
+            request = _parse(pb.ApplyRequest, data)
             if (count := len(request.meshes) + len(request.templates)) > MAX_MESHES_PER_APPLY:
                 raise errors.InvalidMeshError(
                     f"{count} meshes at once; the limit is {MAX_MESHES_PER_APPLY}"
@@ -203,9 +201,12 @@ class Service:
     async def Export(self, request: pb.ExportRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             caller.require_operator("export")
-            for piece in _cut_archive(await backup.export_jobs(term, self._store)):
+            data = await backup.export_jobs(term, self._store)
+            for start in range(0, len(data), _ARCHIVE_PIECE_BYTES):
                 self._caller(context).require_operator("export")
-                await context.write(pb.ArchivePiece(data=piece))
+                await context.write(
+                    pb.ArchivePiece(data=data[start : start + _ARCHIVE_PIECE_BYTES])
+                )
 
     async def Import(self, messages: AsyncIterator[bytes], context: Context) -> pb.ImportResponse:
         async with self._call(context) as (term, caller):
@@ -214,8 +215,8 @@ class Service:
             size = 0
             async for message in messages:
                 self._caller(context).require_operator("import")
-                pieces += (more := await asyncio.to_thread(_read_archive_piece, message))
-                if (size := size + sum(map(len, more))) > MAX_ARCHIVE_BYTES:
+                pieces.append(_parse(pb.ArchivePiece, message).data)
+                if (size := size + len(pieces[-1])) > MAX_ARCHIVE_BYTES:
                     raise errors.InvalidConfigError(
                         f"an archive is limited to {MAX_ARCHIVE_BYTES >> 20} MiB"
                     )
@@ -291,21 +292,11 @@ def handlers(service: Service) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(described.full_name, by_name)
 
 
-def _parse(kind: type[Item], data: bytes) -> tuple[Item, list[Any]]:
+def _parse(kind: type[Item], data: bytes) -> Item:
     try:
-        return parse_in_pieces(kind, data)
+        return kind.FromString(data)
     except DecodeError:
         raise errors.InvalidMeshError(f"a message is not an {kind.__name__}") from None
-
-
-def _read_archive_piece(data: bytes) -> list[bytes]:
-    piece, long = _parse(pb.ArchivePiece, data)
-    return list(_cut_archive(long[-1] if long else piece.data))
-
-
-def _cut_archive(data: bytes | memoryview) -> Iterator[bytes]:
-    for start in range(0, len(data), _ARCHIVE_PIECE_BYTES):
-        yield bytes(data[start : start + _ARCHIVE_PIECE_BYTES])
 
 
 def _read_meshes(request: pb.ApplyRequest) -> list[Mesh]:
@@ -323,9 +314,6 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
     except DecodeError as error:
         drop_frames(error)
         stream.end(errors.InvalidMeshError("a message is not a WorkerBatch"))
-    except errors.InvalidMeshError as error:
-        drop_frames(error)
-        stream.end(error)
     except (grpc.RpcError, grpc.aio.BaseError):
         pass  # The peer has gone.
     except Exception:

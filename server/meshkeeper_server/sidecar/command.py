@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from meshkeeper_proto.errors import InvalidConfigError
 from meshkeeper_proto.transport.dialing import (
     KEEPALIVE_OPTIONS,
-    MESSAGE_SIZE_OPTIONS,
+    SERVER_SIZE_OPTIONS,
     Credentials,
     Dialer,
     parse_addresses,
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _OPTIONS = [
     *KEEPALIVE_OPTIONS,
-    *MESSAGE_SIZE_OPTIONS,
+    *SERVER_SIZE_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
 ]

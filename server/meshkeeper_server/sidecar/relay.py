@@ -18,13 +18,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from meshkeeper_proto.errors import InvalidConfigError
-from meshkeeper_proto.limits import MAX_MESSAGE_BYTES
-from meshkeeper_proto.protocol.bundles import bundle
-from meshkeeper_proto.transport.dialing import BUNDLES_METADATA, Dialer
+from meshkeeper_proto.limits import MAX_ANSWER_BYTES
+from meshkeeper_proto.transport.dialing import Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 
-from .folding import ProgressFolder
 from .upstream import Context, Ending, judge
 
 log = logging.getLogger(__name__)
@@ -105,7 +103,6 @@ class _Upstream:
         self.wanted = asyncio.Event()
         self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._vanished: dict[_Inbox, asyncio.TimerHandle] = {}
-        self._progress = ProgressFolder(self._send_progress)
         self._world_size = 0
         """Of the latest Hello."""
 
@@ -119,14 +116,11 @@ class _Upstream:
 
     def send(self, messages: Iterable[pb.WorkerMessage], inbox: _Inbox) -> None:
         for message in messages:
-            if message.HasField("progress"):
-                self._progress.add(message, len(self.routes))
-                continue
+            if message.HasField("progress") and self.outbox.size >= BATCH_BYTES // 2:
+                continue  # The coordinator is slow, and progress must never delay a request.
             if message.HasField("hello"):
-                route, self._world_size = (
-                    _Route(inbox, message.hello.epoch),
-                    message.hello.world_size,
-                )
+                self._world_size = message.hello.world_size
+                route = _Route(inbox, message.hello.epoch)
                 if route.epoch >= self.routes.get(message.worker, route).epoch:
                     self.routes[message.worker] = route
             elif message.HasField("goodbye"):
@@ -145,17 +139,11 @@ class _Upstream:
             await asyncio.sleep(linger)
         return await self.outbox.take()
 
-    def _send_progress(self, messages: list[pb.WorkerMessage]) -> None:
-        """Behind a slow coordinator it is dropped, so that it never holds up a request."""
-        if self.outbox.size < BATCH_BYTES // 2:
-            for message in messages:
-                self.outbox.put(message)
-
     def deliver(self, messages: Iterable[pb.CoordinatorMessage]) -> None:
         for message in messages:
             if (route := self.routes.get(message.worker)) is None:
                 continue
-            if route.inbox.size > MAX_MESSAGE_BYTES:
+            if route.inbox.size > MAX_ANSWER_BYTES:
                 # If we ended only this worker's stream, the coordinator would never hear of that.
                 self.end(Ending.unavailable("a worker stopped reading, so the sidecar reconnects"))
                 return
@@ -287,8 +275,6 @@ async def _write_upstream(call: _Call, upstream: _Upstream) -> None:
     # A write fails when the call has, and the reading side gets its status.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
         while messages := await upstream.gather():
-            if headers.done() and headers.result().get(BUNDLES_METADATA):
-                messages = bundle(messages)
             await call.write(pb.WorkerBatch(messages=messages))
         await call.done_writing()
 

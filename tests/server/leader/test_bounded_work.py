@@ -18,14 +18,13 @@ from meshkeeper_proto.model import ranks as rank_lists
 from meshkeeper_proto.model.mesh import Dim, Mesh
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.protocol import messages as m
-from meshkeeper_proto.protocol.bundles import bundle
 from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerReader
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.core.catalog import names
 from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.durable import Tag
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.leader import fairness, parsing, records
+from meshkeeper_server.leader import fairness, records
 from meshkeeper_server.leader.intake import Intake
 from meshkeeper_server.leader.streams import Pacer, WorkStream
 from tests.server.core.story import Story, mesh
@@ -222,7 +221,6 @@ def test_a_refusal_from_the_reading_thread_leaves_nothing_in_the_log(caplog):
 def test_a_long_list_is_not_expanded_for_a_small_job(work):
     async def story(door):
         listed = acquire([(rank * 7 % 100_000, [], []) for rank in range(100_000)], [0])
-        assert listed.ByteSize() > parsing.PIECE_BYTES
         await door.send(await door.join("small", 8), listed)
         assert door.failures == ["a list of 100000 ranks doesn't fit a world of 8"]
 
@@ -375,55 +373,6 @@ def test_a_mesh_s_grants_leave_together_while_its_job_is_behind():
         assert written == [["grants", "waiting"]]
 
     asyncio.run(story(Door()))
-
-
-def test_a_bundle_is_read_once_and_each_of_its_workers_is_heard(monkeypatch):
-    async def story(door):
-        stream, read = door.stream(), []
-        plain = WorkerReader.read
-        monkeypatch.setattr(WorkerReader, "read", lambda *a, **k: read.append(1) or plain(*a, **k))
-        await door.send(stream, *bundle(hello("job", rank, 8) for rank in range(8)))
-        pairs = (acquire([(rank % 4, [2], [4])], [0], rank + 1) for rank in range(8))
-        await door.send(stream, *bundle(pairs))
-        groups = door.core.active["job"].generation.groups.values()
-        assert [(list(g.members), g.building) for g in groups] == [
-            ([r, r + 4], 2) for r in range(4)
-        ]
-        assert len(read) == 2
-
-    asyncio.run(story(Door()))
-
-
-def test_an_error_in_a_bundle_reaches_only_its_own_worker():
-    async def story(door):
-        failed = []
-
-        async def write(batch):
-            failed.extend((each.worker, each.failure.error.message) for each in batch.messages)
-
-        stream = WorkStream(None, write)
-        await door.send(stream, *bundle(hello("job", rank, 2) for rank in (5, 0, 7, 1)))
-        await door.send(stream, *bundle(acquire([(0, [2], [1])], [0], w) for w in (6, 1, 8, 2)))
-        assert [worker for worker, _ in failed] == [6, 8, 6, 8]
-        assert "rank 7 can't be part of a world of 2" in failed[1][1]
-        assert "must say Hello" in failed[3][1]
-        assert [group.building for group in door.core.active["job"].generation.groups.values()] == [
-            2
-        ]
-
-    asyncio.run(story(Door()))
-
-
-def test_a_bundle_s_long_lists_are_worked_out_beside_the_loop(work):
-    async def story(door):
-        stream = await door.join("large", 20_000)
-        halves = (acquire([(rank, [10_000], [2])], [0], rank + 1) for rank in range(2))
-        [merged] = bundle(halves)
-        await door.send(stream, merged)
-        assert len(door.core.active["large"].generation.groups) == 2
-
-    asyncio.run(story(Door()))
-    assert work == {"beside it": 20_000}
 
 
 def test_a_cycle_is_sought_once_its_job_has_caught_up():

@@ -5,7 +5,6 @@ import psutil
 import pytest
 
 from meshkeeper_proto import limits
-from meshkeeper_proto.transport.dialing import BUNDLES_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.servers import Server
 from tests.support.streams import Raw, identity
@@ -136,19 +135,3 @@ def test_a_report_with_an_unknown_phase_harms_no_later_request(server):
         raw.send(pb.WorkerMessage(worker=1, report=report))
         raw.acquire(alone)
         assert len(raw.read().grants.grants) == 1
-
-
-@pytest.mark.parametrize(
-    ("others", "cause"),
-    [
-        (pb.Others(workers=range(2, 2 + limits.MAX_BUNDLE_WORKERS)), "limited to 64 workers"),
-        (pb.Others(workers=[2], shifts=[1] * limits.MAX_BUNDLE_BYTES), "and 32768 bytes"),
-        (pb.Others(workers=[2], shifts=[1]), "too much or too little"),
-    ],
-)
-def test_a_malformed_bundle_ends_its_stream(server, job, others, cause):
-    with Raw(server).join(job) as raw:
-        assert BUNDLES_METADATA in dict(raw.call.initial_metadata())
-        raw.send(pb.WorkerMessage(worker=1, report=pb.Report(), others=others))
-        with pytest.raises(grpc.RpcError, match=cause):
-            raw.read()

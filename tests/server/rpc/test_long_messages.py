@@ -8,7 +8,6 @@ from meshkeeper_proto.limits import MAX_MESSAGE_BYTES, MAX_QUERY_BYTES
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.servers import Server
 from tests.support.streams import Raw, channel_to, identity
-from tests.support.stuffing import Stuffing
 from tests.support.waiting import wait_until
 
 OWN = "meshkeeper.v1.Coordinator"
@@ -62,9 +61,7 @@ def refuse_a_request(server):
 
 
 def refuse_a_batch(server):
-    batch = pb.WorkerBatch(messages=[{"hello": {}}])
-    data = Stuffing(("messages", "hello"), 2, "one long value").encode(batch, SIZE)
-    assert "bytes of job" in refusal(server, f"{OWN}/Work", data)
+    assert "not a WorkerBatch" in refusal(server, f"{OWN}/Work", b"\xff" * SIZE)
 
 
 @pytest.mark.slow
@@ -72,6 +69,6 @@ def refuse_a_batch(server):
 def test_refused_messages_are_freed(server, refuse):
     memory = psutil.Process(server.process.pid).memory_info
     before = memory().rss
-    for _ in range(12):
+    for _ in range(40):
         refuse(server)
-    wait_until(lambda: memory().rss < before + 4 * MAX_MESSAGE_BYTES, timeout=10)
+    wait_until(lambda: memory().rss < before + 12 * MAX_MESSAGE_BYTES, timeout=10)

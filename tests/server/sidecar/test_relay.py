@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from meshkeeper_proto.protocol import codec
-from meshkeeper_proto.transport.dialing import BUNDLES_METADATA, ERROR_METADATA, LEADER_METADATA
+from meshkeeper_proto.transport.dialing import ERROR_METADATA, LEADER_METADATA
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1 import meshkeeper_pb2_grpc as rpc
 from meshkeeper_server.sidecar import relay as relays
@@ -26,7 +26,6 @@ class Upstream(rpc.CoordinatorServicer):
         self.tokens = []
         self.ended = 0
         self.refusal = None
-        self.headers = ()
         self._answers = None
         self.server = grpc.server(ThreadPoolExecutor(8))
         rpc.add_CoordinatorServicer_to_server(self, self.server)
@@ -39,7 +38,7 @@ class Upstream(rpc.CoordinatorServicer):
             code, details, metadata = self.refusal
             context.set_trailing_metadata(metadata)
             context.abort(code, details)
-        context.send_initial_metadata(self.headers)
+        context.send_initial_metadata(())
         answers = self._answers = queue.Queue()
         threading.Thread(target=self._record, args=(requests, answers), daemon=True).start()
         return iter(answers.get, None)
@@ -124,20 +123,7 @@ def test_workers_share_one_stream_and_get_only_their_own_answers(upstream, sidec
     assert relay.metric("meshkeeper_sidecar_workers") == 3
 
 
-@pytest.mark.parametrize("takes_bundles", [True, False])
-def test_only_a_coordinator_that_takes_bundles_is_sent_them(upstream, sidecar, takes_bundles):
-    upstream.headers = ((BUNDLES_METADATA, "1"),) if takes_bundles else ()
-    local = Local(sidecar(upstream.address), hello(9))
-    upstream.receive(1)
-    upstream.answer((9, "the headers came before this"))
-    local.read()
-    local.send(hello(1), hello(2), hello(3))
-    upstream.receive(2)
-    heard = [[message.worker, *message.others.workers] for message in upstream.messages[1:]]
-    assert heard == ([[1, 2, 3]] if takes_bundles else [[1], [2], [3]])
-
-
-def test_a_real_coordinator_answers_each_worker_of_a_sidecar_s_bundles(server, sidecar):
+def test_a_real_coordinator_answers_each_worker_of_a_sidecar(server, sidecar):
     with Raw(sidecar(server.address)).join("job", 256) as raw:
         pairs = [pb.Want(identity=identity((rank % 128, [2], [128]))) for rank in range(256)]
         asked = (pb.Acquire(request=2, wants=[want]) for want in pairs)
@@ -176,29 +162,15 @@ def test_a_burst_arrives_in_order_and_in_fewer_batches(upstream, sidecar):
     assert len(upstream.batches) < 808
 
 
-def test_a_nodes_progress_goes_up_as_one_batch_and_holds_up_nothing(upstream, sidecar):
-    def progress(worker, **fields):
-        return pb.WorkerMessage(worker=worker, progress=pb.Progress(**fields))
+def test_behind_a_slow_coordinator_only_progress_is_dropped():
+    async def story():
+        line = relays._Upstream()
+        progress = pb.WorkerMessage(worker=1, progress=pb.Progress(probe=7))
+        long = pb.WorkerMessage(worker=1, mesh=pb.MeshRequest(site="x" * (relays.BATCH_BYTES // 2)))
+        line.send([progress, long, progress, goodbye(1)], relays._Queue())
+        assert await line.gather() == [progress, long, goodbye(1)]
 
-    relay = sidecar(upstream.address)
-    stream = Local(relay, *map(hello, range(4)))
-    for worker in range(3):
-        stream.send(progress(worker, pace=pb.Pace(seconds=2)))
-        stream.send(pb.WorkerMessage(worker=worker, inquire=pb.Inquire()))
-    upstream.receive(7)
-    stream.send(progress(3, pace=pb.Pace(seconds=2)))
-    upstream.receive(11)
-    assert [m.worker for m in upstream.batches[-1].messages if m.HasField("progress")] == [
-        0,
-        1,
-        2,
-        3,
-    ]
-
-    # One worker's answer doesn't wait for the others, and neither of its two reports is lost.
-    stream.send(progress(2, probe=7), progress(2, probe=8))
-    upstream.receive(13)
-    assert [m.progress.probe for m in upstream.messages[-2:]] == [7, 8]
+    asyncio.run(story())
 
 
 def test_large_messages_are_not_merged_past_what_the_coordinator_takes(upstream, sidecar):
