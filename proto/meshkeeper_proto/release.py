@@ -4,4 +4,4 @@ Workers of different releases never form a generation, so raise it with any chan
 members of a group build it together.
 """
 
-RELEASE = "0.2.0"
+RELEASE = "0.3.0"

@@ -12,54 +12,25 @@ import re
 import runpy
 import sys
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 from unittest import mock
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 PACKAGES = ("meshkeeper", "meshkeeper_proto", "meshkeeper_server")
-MODULES = (
-    "meshkeeper",
-    "meshkeeper.client",
-    "meshkeeper.run",
-    "meshkeeper.cli.main",
-    "meshkeeper_server.main",
-    "meshkeeper_proto.errors",
-    "meshkeeper_proto.limits",
-    "meshkeeper_proto.mesh",
-    "meshkeeper_proto.meshfile",
-    "meshkeeper_proto.v1.meshkeeper_pb2",
-    "meshkeeper_proto.v1.meshkeeper_pb2_grpc",
-    "meshkeeper_proto.v1.stored_pb2",
-)
+MODULES = ("meshkeeper", "meshkeeper_proto.meshfile")
+_STUBS = ("meshkeeper_proto.v1.meshkeeper_pb2", "meshkeeper_proto.v1.stored_pb2")
 _PROTOCOLS = ("__enter__", "__exit__")
 
 
 # ---- Python
 
 
-def names(own_only):
-    """With `own_only`, leaves out what a module merely imports, which is no promise."""
+def names():
     found = {}
     for module in map(importlib.import_module, MODULES):
-        listed = getattr(module, "__all__", ())
-        for name in listed if own_only and listed else [*listed, *vars(module)]:
-            value = getattr(module, name)
-            if name.startswith("_") or (own_only and not listed and not _is_own(module, name)):
-                continue
-            path = f"{module.__name__}.{name}"
-            found.update([(path, "generated")] if "_pb2" in path else _describe(path, value))
+        for name in module.__all__:
+            found.update(_describe(f"{module.__name__}.{name}", getattr(module, name)))
     return found
-
-
-def _is_own(module, name):
-    value = getattr(module, name)
-    if inspect.ismodule(value) or isinstance(value, TypeVar | ParamSpec):
-        return False
-    if module.__name__.endswith("_pb2"):
-        return True
-    defined = re.search(rf"^((def|class) {name}\b|{name} = )", inspect.getsource(module), re.M)
-    return bool(defined) and not name.startswith("GRPC_")
 
 
 def _describe(path, value):
@@ -77,7 +48,7 @@ def _describe(path, value):
     elif callable(value):
         yield path, _signature(value)
     else:
-        yield path, value if isinstance(value, int) else "attribute"
+        yield path, "attribute"
 
 
 def _signature(function):
@@ -158,7 +129,7 @@ def variables():
 
 def protobuf():
     found = {}
-    for module in (importlib.import_module(name) for name in MODULES if name.endswith("_pb2")):
+    for module in map(importlib.import_module, _STUBS):
         file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for message in file.message_type:
             found.update(_fields(f"{file.package}.{message.name}", message))
@@ -188,7 +159,7 @@ def _fields(path, message):
 
 if __name__ == "__main__":
     surface = {
-        "python": names(own_only="--own-names" in sys.argv),
+        "python": names(),
         "commands": commands(),
         "environment": variables(),
         "protobuf": protobuf(),

@@ -1,4 +1,4 @@
-"""The code of a release, to run in processes of its own: today's, or 0.1.0 from the history."""
+"""The code of a release, to run in processes of its own: today's, or the last one's from git."""
 
 import os
 import re
@@ -14,7 +14,7 @@ import pytest
 from tests.support.programs import ROOT
 from tests.support.waiting import wait_until
 
-COMMIT = "a8eb0d1"
+COMMIT = "4494bb5"
 _FOLDERS = ("proto", "server", "client")
 
 
@@ -44,8 +44,8 @@ class Release:
         return self.python("-m", "meshkeeper", "--address", coordinator.address, *arguments)
 
     @contextmanager
-    def coordinator(self, store):
-        flags = ("--store", f"sqlite:{store}", "--listen", "127.0.0.1:0")
+    def coordinator(self, store, address="127.0.0.1:0"):
+        flags = ("--store", f"sqlite:{store}", "--listen", address)
         with self._serve("serve", *flags, says=r"listening on (\S+), metrics on (\S+)") as found:
             yield Service(*found.groups())
 
@@ -79,9 +79,9 @@ TODAY = Release(ROOT)
 
 
 def extract(folder):
-    """Release 0.1.0. Without the repository's history a test skips, and fails in CI."""
+    """The last release. Without the repository's history a test skips, and fails in CI."""
     try:
-        command = ["git", "-C", ROOT, "archive", COMMIT, "pyproject.toml", *_FOLDERS]
+        command = ["git", "-C", ROOT, "archive", COMMIT, "pyproject.toml", "docs", *_FOLDERS]
         archive = subprocess.run(command, capture_output=True, check=True).stdout
     except (FileNotFoundError, subprocess.CalledProcessError):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip

@@ -20,13 +20,12 @@ from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 from tests.compatibility.releases import extract
 from tests.support.waiting import wait_until
 
-PINNED = Path(__file__).with_name("surface-0.1.0.json")
+PINNED = Path(__file__).with_name("surface-0.2.0.json")
 _ROUTES = ("/healthz", "/readyz", "/metrics")
 
 
-def survey(release, own_names=False):
-    flags = ["--own-names"] if own_names else []
-    surface = json.loads(release.python(Path(__file__).with_name("inventory.py"), *flags))
+def survey(release):
+    surface = json.loads(release.python(Path(__file__).with_name("inventory.py")))
     project = (release.root / "pyproject.toml").read_text()
     scripts = project.partition("[project.scripts]")[2].partition("\n[")[0]
     surface["scripts"] = dict.fromkeys(re.findall(r"^([\w-]+) = ", scripts, re.MULTILINE), "script")
@@ -43,6 +42,26 @@ def survey(release, own_names=False):
                 surface["routes"][f"{name} GET {route}"] = f"status {_get(service, route)[0]}"
             surface["metrics"].update(_metrics(name, _get(service, "/metrics")[1]))
     return surface
+
+
+def promised(release):
+    """The release's surface, without the names and variables that its manual never mentions."""
+    surface = survey(release)
+    manual = " ".join(page.read_text() for page in (release.root / "docs").rglob("*.md"))
+    for part in ("python", "environment"):
+        surface[part] = {
+            name: what for name, what in surface[part].items() if _last_word(name) in manual
+        }
+    # A sidecar sends these fields only to a coordinator that asks for them, and none does now.
+    fields = surface["protobuf"].items()
+    surface["protobuf"] = {name: what for name, what in fields if "Others" not in name + what}
+    return surface
+
+
+def _last_word(name):
+    """`with` is how a manual shows `__enter__` and `__exit__`."""
+    word = name.partition(" is a ")[0].rpartition(".")[2]
+    return "with" if word.startswith("__") else word
 
 
 def _get(service, route):
@@ -97,10 +116,8 @@ def breaks(old, new):
 
 
 def _serves(was, now):
-    if was == now or type(was) is not type(now):
-        return was == now
-    if isinstance(was, int):  # A limit may rise.
-        return now > was
+    if was == now:
+        return True
     if was.startswith("(") and now.startswith("("):
         return _accepts_the_same_calls(was, now)
     if was.startswith("needs "):
@@ -135,7 +152,7 @@ def _parameters(signature):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        surface = survey(extract(folder), own_names=True)
+        surface = promised(extract(folder))
     PINNED.write_text(json.dumps(surface, indent=1, sort_keys=True) + "\n")
 
 

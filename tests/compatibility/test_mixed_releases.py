@@ -1,9 +1,10 @@
-"""Real processes of release 0.1.0 beside today's, as during an upgrade."""
+"""Real processes of the last release beside today's, as during an upgrade."""
 
 import json
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -27,16 +28,18 @@ class Trainer:
     def __init__(self, process):
         self._process = process
 
-    def start(self, service, folder, ranks=(0, 1), timeout=60, template=None):
+    def start(self, service, folder, program="meshes", ranks=(0, 1), timeout=60, pauses=False):
         self._files = [folder / f"{rank}.json" for rank in ranks]
-        order = {"address": service.address, "job": JOB, "world_size": 2, "ranks": ranks}
-        order |= {"folder": str(folder), "timeout": timeout, "template": template}
+        order = {"address": service.address, "job": JOB, "program": program, "ranks": ranks}
+        order |= {"folder": str(folder), "timeout": timeout, "pauses": pauses}
         print(json.dumps(order), file=self._process.stdin, flush=True)
         return self
 
     def results(self):
-        assert json.loads(self._process.stdout.readline()) == [0] * len(self._files)
-        return [json.loads(file.read_text()) for file in self._files]
+        """Of each rank: what it returned, or its exit code if that is not 0."""
+        codes = json.loads(self._process.stdout.readline())
+        pairs = zip(codes, self._files, strict=True)
+        return [code or json.loads(file.read_text()) for code, file in pairs]
 
 
 @contextmanager
@@ -88,18 +91,52 @@ def test_the_old_client_runs_on_todays_coordinator_and_sidecar(
             assert old_ranks.start(sidecar, tmp_path).results() == TRAINED
 
 
-def test_todays_client_runs_on_the_old_coordinator(released, new_ranks, mesh_file, tmp_path, cores):
-    with released.coordinator(tmp_path / "store.db") as coordinator:
-        TODAY.cli(coordinator, "apply", "-f", mesh_file)
-        assert new_ranks.start(coordinator, tmp_path).results() == TRAINED
-        assert TRAINED[0]["tag"] in TODAY.cli(coordinator, "get", "groups")
+def test_the_old_client_gets_templates_and_links(released, old_ranks, mesh_file, tmp_path, cores):
+    mesh_file.write_text("{template: line, dims: [{name: dp, size: -1}]}")
+    with TODAY.coordinator(tmp_path / "store.db") as coordinator:
+        released.cli(coordinator, "apply", "-f", mesh_file)
+        results = old_ranks.start(coordinator, tmp_path, "template_and_link").results()
+    assert results == [[["dp"], 3.0]] * 2
 
-        # It would ignore the template, and answer with the mesh that was applied.
-        for result in new_ranks.start(coordinator, tmp_path, template="llama").results():
-            assert "before 0.2.0, which has no templates" in result["message"]
-        mesh_file.write_text("[{template: t, dims: [{size: 1}]}, {name: b, dims: [{size: 1}]}]")
-        with pytest.raises(AssertionError, match="older than this command"):
-            TODAY.cli(coordinator, "apply", "-f", mesh_file)
+
+@contextmanager
+def upgrade(released, folder):
+    """Yields the old coordinator, an old sidecar, and a function that replaces the coordinator.
+
+    That function waits for the ranks to pause, and lets them go on afterwards.
+    """
+    with ExitStack() as old, ExitStack() as rest:
+        rest.callback((folder / "go").touch)
+        coordinator = old.enter_context(released.coordinator(folder / "store.db"))
+
+        def replace_the_coordinator():
+            wait_until(lambda: len(list(folder.glob("paused-*"))) == 2)
+            old.close()
+            rest.enter_context(TODAY.coordinator(folder / "store.db", coordinator.address))
+            (folder / "go").touch()
+
+        with released.sidecar(coordinator) as sidecar:
+            yield coordinator, sidecar, replace_the_coordinator
+
+
+def test_an_old_job_carries_on_under_a_new_coordinator(
+    released, old_ranks, mesh_file, tmp_path, cores
+):
+    with upgrade(released, tmp_path) as (coordinator, sidecar, replace_the_coordinator):
+        released.cli(coordinator, "apply", "-f", mesh_file)
+        old_ranks.start(sidecar, tmp_path, pauses=True)
+        replace_the_coordinator()
+        assert old_ranks.results() == TRAINED
+
+
+def test_an_old_elastic_job_recovers_with_its_spare_under_a_new_coordinator(
+    released, old_ranks, tmp_path, cores
+):
+    with upgrade(released, tmp_path) as (_, sidecar, replace_the_coordinator):
+        old_ranks.start(sidecar, tmp_path, "elastic", ranks=(0, 1, "spare"), pauses=True)
+        replace_the_coordinator()
+        first, second = ({"step": 6, "sum": 18.0, "rank": rank} for rank in range(2))
+        assert old_ranks.results() == [first, -signal.SIGKILL, second]
 
 
 @pytest.mark.slow
@@ -140,5 +177,5 @@ def test_a_job_of_both_releases_is_told_so(old_ranks, new_ranks, tmp_path, cores
         new_ranks.start(coordinator, tmp_path, ranks=[1], timeout=3)
         results = old_ranks.results() + new_ranks.results()
     for result in results:
-        assert "0.1.0 or earlier" in result["message"]
+        assert "0.2.0" in result["message"]
         assert release in result["message"]

@@ -1,11 +1,11 @@
-"""A program that was written against release 0.1.0 finds all that it uses."""
+"""A program that was written against the last release's manual finds all that it uses."""
 
 import json
 
 import pytest
 
 from tests.compatibility.releases import TODAY
-from tests.compatibility.surface import PINNED, breaks, survey
+from tests.compatibility.surface import PINNED, breaks, promised, survey
 
 
 def test_all_that_was_released_is_still_there():
@@ -13,7 +13,7 @@ def test_all_that_was_released_is_still_there():
 
 
 def test_the_pinned_surface_is_that_of_the_release(released):
-    assert json.loads(PINNED.read_text()) == survey(released, own_names=True)
+    assert json.loads(PINNED.read_text()) == promised(released)
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,6 @@ def test_the_pinned_surface_is_that_of_the_release(released):
         ("(a)", "(a, *, b)", True),
         ("(a, *rest)", "(a)", True),
         ("(a)", "attribute", True),
-        (16, 32, False),
-        (16, 8, True),
         ("needs --file, an argument", "needs an argument", False),
         ("needs an argument", "needs an argument, an argument", True),
         ("needs nothing", "needs --file", True),

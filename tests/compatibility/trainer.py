@@ -3,13 +3,17 @@
 import json
 import multiprocessing
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from meshkeeper import MeshClient, MeshkeeperError
+
+SPARE = "spare"
 
 
 def total(group, rank):
@@ -18,13 +22,24 @@ def total(group, rank):
     return tensor.item()
 
 
-def train(address, job, rank, world_size, template):
-    with MeshClient(address, job, rank, world_size, "cpu") as client:
-        applied = client.get_mesh(job, template=template) if template else client.get_mesh(job)
-        defined = client.get_mesh(f"{job}/own", (1, world_size), ("pp", "ep"))
-        side = client.new_group(range(world_size), lane="side")
+def pause(order, rank):
+    """If the order says so, wait here until the test has changed the coordinator."""
+    folder = Path(order["folder"])
+    if order["pauses"]:
+        (folder / f"paused-{rank}").touch()
+        while not (folder / "go").exists():
+            time.sleep(0.01)
+
+
+def meshes(order, rank):
+    job = order["job"]
+    with MeshClient(order["address"], job, rank, 2, "cpu") as client:
+        applied = client.get_mesh(job)
+        pause(order, rank)
+        defined = client.get_mesh(f"{job}/own", (1, 2), ("pp", "ep"))
+        side = client.new_group(range(2), lane="side")
         client.release(side)
-        side = client.new_group(range(world_size), lane="side")
+        side = client.new_group(range(2), lane="side")
         groups = [applied.get_group("dp"), applied.get_group("tp"), defined.get_group("ep"), side]
         return {
             "sums": [total(group, rank) for group in groups],
@@ -33,9 +48,37 @@ def train(address, job, rank, world_size, template):
         }
 
 
+def template_and_link(order, rank):
+    """Each rank is a job of its own."""
+    with MeshClient(order["address"], f"side-{rank}", 0, 1, "cpu") as client:
+        mesh = client.get_mesh(f"side-{rank}", template="line")
+        link = client.link("weights", {"side-0": None, "side-1": None})
+        return [mesh.mesh_dim_names, total(link, rank)]
+
+
+def elastic(order, rank):
+    """Rank 1 dies in the fourth of six steps, after the pause."""
+    seat = {"spare": True} if rank == SPARE else {"rank": rank, "world_size": 2}
+    with MeshClient(order["address"], order["job"], device="cpu", **seat) as client:
+        for attempt in client.attempts():
+            with attempt:
+                mesh = client.get_mesh(order["job"], (-1,), ("dp",))
+                state = attempt.restore(mesh, replicated="dp") or {"step": 0, "sum": 0.0}
+                while state["step"] < 6:
+                    if state["step"] == 2:
+                        pause(order, rank)
+                    if state["step"] == 3 and rank == 1:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    state["sum"] += total(mesh.get_group("dp"), dist.get_rank())
+                    state["step"] += 1
+                    attempt.commit(state)
+                result = {**state, "rank": dist.get_rank()}
+    return result
+
+
 def run(order, rank):
     try:
-        result = train(order["address"], order["job"], rank, order["world_size"], order["template"])
+        result = globals()[order["program"]](order, rank)
     except MeshkeeperError as error:
         result = {"error": type(error).__name__, "message": str(error)}
     (Path(order["folder"]) / f"{rank}.json").write_text(json.dumps(result))

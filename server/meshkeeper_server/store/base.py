@@ -9,7 +9,7 @@ from typing import Protocol
 FORMAT_VERSION = 2
 """Of the keys and values in `leader/records.py`. A store records it, and refuses a newer one.
 
-Version 1 lacks only the timeline and links, so it opens as it is.
+Version 1 lacks only templates, timelines and links, so it opens as it is.
 """
 
 
