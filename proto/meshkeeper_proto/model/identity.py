@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import json
 import re
 import struct
@@ -16,9 +15,6 @@ from ..limits import MAX_OPTIONS_LENGTH
 from .ranks import Ranks
 from .text import check_label, printable, quoted
 
-# A thread that packs a huge list in one call would keep the GIL for all that time. And from 2 KiB
-# on, hashlib drops the GIL and takes it again so soon that a waiting thread never gets to ask.
-_RANKS_AT_ONCE = 500
 _WORD = r"[a-z0-9_.+-]+"
 _BACKEND = re.compile(rf"{_WORD}|{_WORD}:{_WORD}(,{_WORD}:{_WORD})*")
 
@@ -37,9 +33,7 @@ class Identity:
         _check_backend_and_options(check_label("the backend", self.backend), self.options)
         # Saved DTensors and compile caches contain tags: this derivation must never change.
         digest = hashlib.sha256(f"{self.backend}\0{self.options}\0{self.lane}\0".encode())
-        ranks = iter(self.ranks.sequence())
-        while piece := list(itertools.islice(ranks, _RANKS_AT_ONCE)):
-            digest.update(struct.pack(f"<{len(piece)}I", *piece))
+        digest.update(struct.pack(f"<{self.ranks.size}I", *self.ranks.sequence()))
         object.__setattr__(self, "key", "mk-" + digest.hexdigest()[:24])
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,8 +37,8 @@ class Ranks:
     blocks: Blocks
     size: int
     highest: int
-    encoded: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
-    """Its message in pieces, if it was read from one and has too many blocks to write quickly."""
+    encoded: bytes = field(default=b"", compare=False, repr=False)
+    """The message that the list was read from, if it has too many blocks to write quickly."""
 
     @staticmethod
     def of(ranks: Iterable[Any]) -> Ranks:
@@ -196,22 +197,12 @@ def _check_bounds(lowest: int, highest: int) -> None:
 
 
 def _check_members(values: list[int]) -> int:
-    """Returns the highest.
-
-    A set of a long list stops all threads: for one call while it is made, and for a tenth of a
-    second if the garbage collector meets it. A loop lets them run.
-    """
-    if len(values) <= _SHORT and len(set(values)) == len(values):
-        _check_bounds(min(values), highest := max(values))
-        return highest
-    seen = bytearray(MAX_WORLD_SIZE)
-    for value in values:
-        if not 0 <= value < MAX_WORLD_SIZE:
-            _check_bounds(value, value)
-        if seen[value]:
-            raise InvalidMeshError(f"rank {value} appears more than once")
-        seen[value] = 1
-    return seen.rindex(1)
+    """Returns the highest rank."""
+    _check_bounds(min(values), highest := max(values))
+    if len(set(values)) < len(values):
+        repeated = next(rank for rank, count in Counter(values).items() if count > 1)
+        raise InvalidMeshError(f"rank {repeated} appears more than once")
+    return highest
 
 
 def _expand(blocks: Iterable[Block]) -> list[int]:

@@ -23,18 +23,15 @@ from ..model.text import printable
 from ..v1 import meshkeeper_pb2 as pb
 
 _MANY_BLOCKS = 8
-_BLOCKS_PER_PIECE = 256
-"""protobuf keeps the GIL for a piece. If that outlasts a thread's turn, the others are starved."""
 
 _intern = interner()
 
 
 def write_ranks(ranks: Ranks, message: pb.RankList | None = None) -> pb.RankList:
-    """Into `message`, if one is given: a copy of a long list is one slow call."""
+    """Writes into `message` if one is given, which saves a copy."""
     message = pb.RankList() if message is None else message
     if ranks.encoded:
-        for piece in ranks.encoded:
-            message.MergeFromString(piece)
+        message.MergeFromString(ranks.encoded)
         return message
     for start, axes in ranks.blocks:
         message.blocks.add(start=start, counts=[a[0] for a in axes], strides=[a[1] for a in axes])
@@ -46,12 +43,7 @@ def read_ranks(message: pb.RankList, stored: bool = False) -> Ranks:
     ranks = (Ranks.from_own_blocks if stored else Ranks.from_blocks)(pack(_blocks(message)))
     if len(ranks.blocks) < _MANY_BLOCKS:
         return ranks
-    blocks = (message if stored else write_ranks(ranks)).blocks
-    pieces = (
-        pb.RankList(blocks=blocks[at : at + _BLOCKS_PER_PIECE]).SerializeToString()
-        for at in range(0, len(blocks), _BLOCKS_PER_PIECE)
-    )
-    return replace(ranks, encoded=tuple(pieces))
+    return replace(ranks, encoded=(message if stored else write_ranks(ranks)).SerializeToString())
 
 
 def write_some_ranks(ranks: Sequence[int]) -> pb.RankList | None:

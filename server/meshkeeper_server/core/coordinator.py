@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from itertools import chain
 
 from meshkeeper_proto.errors import MeshkeeperError
@@ -45,7 +45,6 @@ class Coordinator:
         self.idle: dict[str, Job] = {}
         """The most recent last."""
         self._touched: dict[str, Job] = {}
-        self.unfinished: set[str] = set()
         self._watches = Watches()
         self.links = LinkBoard()
         self.templates = Templates()
@@ -76,12 +75,6 @@ class Coordinator:
                     raise
                 drop_frames(error)
                 job.refuse(worker, message.request, error)
-
-    def prepare_for(self, stream: Stream, worker_id: int, hello: m.Hello, now: float) -> None:
-        pass
-
-    def count_usage(self, quota: Quota) -> Steps[None]:
-        yield from ()
 
     def on_disconnect(self, stream: Stream, workers: Iterable[Worker], now: float) -> None:
         for worker in workers:
@@ -114,12 +107,6 @@ class Coordinator:
         job = self.find(job.name) or job  # A bug replaces it.
         if not is_behind and (watch := self._watches.with_work(job, now)):
             self._contain(self._job(job.name, now), lambda _: watch.on_tick())
-
-    def is_unfinished(self, name: str) -> bool:
-        return False
-
-    def carry_on(self, name: str, now: float) -> None:
-        pass
 
     def take_effects(self) -> dict[str, Effects]:
         """Conclude the events so far. Returns what must be stored and sent, by job."""
@@ -167,19 +154,11 @@ class Coordinator:
             self._ledger.note(job)
         return streams
 
-    def add_idle(self, records: Mapping[str, JobRecord]) -> None:
-        """As `restore`, for any number of jobs that don't run and are not known yet."""
-        self.records.update(records)
-        self._ledger.start_afresh()
-
-    def add_to(self, additions: JobRecord, writes: list[Write], now: float) -> None:
+    def add_to(self, name: str, writes: Iterable[Write], now: float) -> None:
         """Give a stored job what it lacks. Its workers notice nothing."""
-        job = self._job(additions.name, now)
-        job.record.add(additions)
-        job.effects.writes += writes
-
-    def discard(self, records: Iterable[JobRecord]) -> None:
-        pass
+        job = self._job(name, now)
+        for write in writes:
+            job.write(write)
 
     def _contain(self, job: Job, rule: Callable[..., None], *arguments: object) -> None:
         """A bug that one job meets must not stop the others. Its workers can rebuild its state."""

@@ -224,20 +224,6 @@ class JobRecord:
                 self.roster = self.activity = self.newest_entry = None
                 self.size = 0
 
-    def overlaps(self, additions: JobRecord) -> bool:
-        pairs = zip(self._tables, additions._tables, strict=True)
-        return not all(mine.keys().isdisjoint(more.keys()) for mine, more in pairs)
-
-    def add(self, additions: JobRecord) -> None:
-        """As `apply` for each of their meshes, pins, tags and links, which must not overlap."""
-        for mine, more in zip(self._tables, additions._tables, strict=True):
-            mine.update(more)
-        self.size += additions.size
-
-    @property
-    def _tables(self) -> tuple[dict[str, Any], ...]:
-        return self.meshes, self.pins, self.tags, self.links
-
     def _put(self, table: dict[Any, Any], key: object, value: Stored) -> None:
         self.size += size_of(value) - size_of(table.get(key))
         table[key] = value

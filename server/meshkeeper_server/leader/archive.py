@@ -6,22 +6,20 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 
 from meshkeeper_proto.errors import InvalidConfigError
 
-from ..core.steps import finish, ordered
 from ..store.base import FORMAT_VERSION
 
 _MAGIC = "meshkeeper_archive"
 
 
 def write(values: Mapping[str, bytes]) -> bytes:
-    """Lines are joined as bytes, which, unlike text, lets other threads run meanwhile."""
-    entries = ({"key": k, "value": base64.b64encode(values[k]).decode()} for k in _sorted(values))
+    entries = ({"key": k, "value": base64.b64encode(values[k]).decode()} for k in sorted(values))
     lines = chain([{_MAGIC: FORMAT_VERSION}], entries, [{"sha256": _checksum(values)}])
-    return b"".join([f"{json.dumps(line)}\n".encode() for line in lines])
+    return b"".join(f"{json.dumps(line)}\n".encode() for line in lines)
 
 
 def read(data: bytes) -> dict[str, bytes]:
@@ -56,11 +54,6 @@ def _check_header(line: bytes) -> None:
 
 def _checksum(values: Mapping[str, bytes]) -> str:
     total = hashlib.sha256()
-    for key in _sorted(values):
+    for key in sorted(values):
         total.update(hashlib.sha256(key.encode()).digest() + hashlib.sha256(values[key]).digest())
     return total.hexdigest()
-
-
-def _sorted(keys: Iterable[str]) -> Iterator[str]:
-    """One call to `sorted` would keep the GIL for all of its time."""
-    return finish(ordered(keys, str))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 from meshkeeper_proto.errors import (
     CoordinatorUnavailableError,
@@ -14,11 +13,8 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.model.mesh import MeshVersion
 
 from ..core.durable import TEMPLATES, Activity, JobRecord, Pin, PutMesh, PutTemplate, Write
-from ..core.steps import Steps, collect
 from ..store.base import Store, StoreError
 from . import archive, records
-from .fairness import with_pauses
-from .merging import Merge
 from .term import Term
 
 _JOBS_NAMED = 5
@@ -34,78 +30,32 @@ async def export_jobs(term: Term, store: Store) -> bytes:
 
 
 async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]:
-    """Add all of its jobs and templates, or none, and return their names. It may be repeated."""
+    """Add all of the archive's jobs and templates, or none, and return their names."""
     jobs, templates = await asyncio.to_thread(_read, data)
-    names = await with_pauses(collect(job.name for job in jobs))
-    unused = jobs
-    try:
-        while True:
-            plan = await with_pauses(_plan(term, jobs))
-            await term.at_rest([*plan.running, *plan.merges])
-            if not plan.is_outdated(term.core.records):
-                break
-        _carry_out(term, plan, templates)
-        unused = plan.stored
-    finally:
-        term.core.discard(unused)
-    await term.settled({TEMPLATES, *names})
-    return list(names), sorted(templates)
-
-
-@dataclass(slots=True)
-class _Plan:
-    """An archive's jobs, by what they need."""
-
-    idle: dict[str, JobRecord] = field(default_factory=dict)
-    """New ones that don't run. They may be very many."""
-    writes: dict[str, list[Write]] = field(default_factory=dict)
-    """For each of those."""
-    running: dict[str, JobRecord] = field(default_factory=dict)
-    """The other new ones."""
-    stored: list[JobRecord] = field(default_factory=list)
-    """Those that aren't new."""
-    merges: dict[str, Merge] = field(default_factory=dict)
-    """For each of those that differs, and may be added to."""
-    taken: list[str] = field(default_factory=list)
-    """Those that differ, and may not."""
-
-    def is_outdated(self, stored: Mapping[str, JobRecord]) -> bool:
-        return (
-            not stored.keys().isdisjoint(self.idle.keys())
-            or not stored.keys().isdisjoint(self.running.keys())
-            or any(merge.is_outdated(stored.get(name)) for name, merge in self.merges.items())
-        )
-
-
-def _plan(term: Term, jobs: Iterable[JobRecord]) -> Steps[_Plan]:
-    plan = _Plan()
+    # Nothing is awaited from the check until the writes are queued, so they form one commit.
+    term.flush()
+    _refuse_conflicts(term, jobs, templates)
     for job in jobs:
-        # Idle time starts anew, or retention would remove an old backup's jobs at once.
-        job.activity = Activity(job.is_running, term.now())
-        if stored := term.core.records.get(job.name):
-            plan.stored.append(job)
-            merge, is_busy = Merge(job, stored), term.core.view(job.name, term.now()).in_use
-            if not (yield from merge.is_alike()):
-                if is_busy and (yield from merge.work_out()):
-                    plan.merges[job.name] = merge
-                else:
-                    plan.taken.append(job.name)
-        elif job.is_running:
-            plan.running[job.name] = job
-        else:
-            plan.writes[job.name] = list((yield from collect(_writes(job))))
-            plan.idle[job.name] = job
-        yield 10
-    return plan
-
-
-def _carry_out(term: Term, plan: _Plan, templates: dict[str, MeshVersion]) -> None:
-    """In one step, from the check until the writes are queued, so that they form one commit."""
-    taken = plan.taken
+        if not (stored := term.core.records.get(job.name)):
+            # Idle time starts anew, or retention would remove an old backup's jobs at once.
+            job.activity = Activity(job.is_running, term.now())
+            term.adopt(job, _writes(job))
+        elif not _is_same(job, stored):
+            term.core.add_to(job.name, _missing_writes(job, stored), term.now())
     known = term.core.templates.record
-    taken += (
-        f"template {n}" for n, t in templates.items() if known.templates.get(n, t).mesh != t.mesh
-    )
+    if added := [PutTemplate(t) for name, t in templates.items() if name not in known.templates]:
+        for write in added:
+            known.apply(write)
+        term.adopt(known, added)
+    names = [job.name for job in jobs]
+    await term.settled({TEMPLATES, *names})
+    return names, sorted(templates)
+
+
+def _refuse_conflicts(term: Term, jobs: list[JobRecord], templates: dict[str, MeshVersion]) -> None:
+    taken = [job.name for job in jobs if not _may_import(term, job)]
+    known = term.core.templates.record.templates
+    taken += (f"template {n}" for n, t in templates.items() if known.get(n, t).mesh != t.mesh)
     if taken:
         more = f" and {len(taken) - _JOBS_NAMED} more" if len(taken) > _JOBS_NAMED else ""
         raise MeshConflictError(
@@ -113,15 +63,34 @@ def _carry_out(term: Term, plan: _Plan, templates: dict[str, MeshVersion]) -> No
             f"{', '.join(taken[:_JOBS_NAMED])}{more}.\n"
             "Import into an empty store, or first run `meshkeeper delete job|template NAME`."
         )
-    for merge in plan.merges.values():
-        term.core.add_to(merge.additions, merge.writes, term.now())
-    term.adopt_idle(plan.idle, plan.writes)
-    for job in plan.running.values():
-        term.adopt(job, _writes(job))
-    if added := [PutTemplate(t) for name, t in templates.items() if name not in known.templates]:
-        for write in added:
-            known.apply(write)
-        term.adopt(known, added)
+
+
+def _may_import(term: Term, job: JobRecord) -> bool:
+    """A job that outlived its store has stored a little anew, and can't be deleted while it runs.
+
+    So the archive may add to a job that is in use, as long as the two contradict in nothing.
+    """
+    stored = term.core.records.get(job.name)
+    if stored is None or _is_same(job, stored):
+        return True
+    return (
+        term.core.view(job.name, term.now()).in_use
+        and all(stored.meshes.get(name, m).mesh == m.mesh for name, m in job.meshes.items())
+        and all(stored.tags.get(key, tag).name == tag.name for key, tag in job.tags.items())
+    )
+
+
+def _is_same(job: JobRecord, stored: JobRecord) -> bool:
+    return job.meshes == stored.meshes and job.tags == stored.tags
+
+
+def _missing_writes(job: JobRecord, stored: JobRecord) -> list[Write]:
+    writes: list[Write] = [PutMesh(m) for n, m in job.meshes.items() if n not in stored.meshes]
+    writes += (tag for key, tag in job.tags.items() if key not in stored.tags)
+    writes += (link for key, link in job.links.items() if key not in stored.links)
+    if job.roster and stored.roster and job.roster.id == stored.roster.id:
+        writes += (Pin(pin) for name, pin in job.pins.items() if name not in stored.pins)
+    return writes
 
 
 def _read(data: bytes) -> tuple[list[JobRecord], dict[str, MeshVersion]]:

@@ -14,10 +14,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, TypeVar
-
-from ..core.steps import Steps
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 
@@ -28,7 +26,7 @@ _BUSY_SECONDS = 0.0003
 _LONGEST_REST_SECONDS = 0.05
 
 
-async def with_pauses(steps: Steps[Value], budget: int = 5000, pause: float = 0.0) -> Value:
+async def with_pauses(steps: Generator[int, None, Value], budget: int, pause: float) -> Value:
     """For work that only reads, and so need not queue behind its job's messages."""
     spent = 0
     try:
@@ -43,8 +41,8 @@ async def with_pauses(steps: Steps[Value], budget: int = 5000, pause: float = 0.
 
 
 class _Work(NamedTuple):
-    steps: Iterator[object]
-    outcome: asyncio.Future[object]
+    steps: Iterator[Any]
+    outcome: asyncio.Future[Any]
     since: float
 
 
@@ -52,7 +50,7 @@ class FairQueue(Generic[Value]):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._queues: dict[str, deque[_Work]] = {}
-        """In the order of their turns."""
+        """Each job's waiting work. The jobs are in the order of their turns."""
         self._slice_ends: float | None = None
 
     async def run(self, job: Callable[[], str], steps: Iterator[Value | None]) -> Value | None:
@@ -61,14 +59,10 @@ class FairQueue(Generic[Value]):
             done, value = self._advance(steps)
             if done:
                 return value
-        return await self.add(job(), steps)
-
-    def add(self, job: str, steps: Iterator[Value | None]) -> asyncio.Future[Value | None]:
-        """Take the steps in the job's turns, whether or not anyone awaits the outcome."""
         outcome: asyncio.Future[Value | None] = asyncio.get_running_loop().create_future()
-        self._queues.setdefault(job, deque()).append(_Work(steps, outcome, self._clock()))  # type: ignore[arg-type]
-        self._has_time()  # Starts the turns, if nothing was waiting.
-        return outcome
+        self._queues.setdefault(job(), deque()).append(_Work(steps, outcome, self._clock()))
+        self._has_time()  # This starts the turns, if nothing was waiting.
+        return await outcome
 
     def behind_by(self, seconds: float) -> set[str]:
         """The jobs that have work which has waited for longer than that."""
@@ -103,7 +97,7 @@ class FairQueue(Generic[Value]):
         """Returns whether the work is over."""
         if not work.outcome.done():
             try:
-                done, value = self._advance(work.steps)  # type: ignore[arg-type]
+                done, value = self._advance(work.steps)
             except Exception as error:
                 work.outcome.set_exception(error)
             else:

@@ -10,7 +10,7 @@ One commit is under way at a time, and whatever comes meanwhile gathers for the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from meshkeeper_proto.errors import MeshkeeperError
@@ -53,13 +53,6 @@ class CommitGate:
                 commit.sends.setdefault(job, []).extend(sends)
                 return
         self._deliver(sends)
-
-    def submit_new(self, writes: Mapping[str, list[Write]]) -> None:
-        """For any number of jobs. One that was just deleted may have writes waiting."""
-        waiting = self._next.writes
-        joined = {job: waiting[job] + writes[job] for job in waiting.keys() & writes.keys()}
-        waiting.update(writes)
-        waiting.update(joined)
 
     def when_durable(self, jobs: Container[str] | None, waiter: Waiter) -> None:
         """Wait for all writes so far of these jobs, or of every job."""

@@ -14,8 +14,7 @@ Every key ends in a slash, so that dropping it as a prefix drops nothing else.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterable, Mapping
 from sys import intern
 
 from google.protobuf.message import DecodeError
@@ -45,31 +44,7 @@ from ..core.durable import (
     Tag,
     Write,
 )
-from ..core.steps import pieces
 from ..store.base import Batch, StoreError
-
-_QUICK_BYTES = 128 << 10
-_TAGS_PER_VALUE = 16_384
-"""A value is decoded, and written to an archive, in calls that keep the GIL."""
-
-
-def are_costly(writes: Mapping[str, Sequence[Write]]) -> bool:
-    """Whether encoding them may take more than a few milliseconds."""
-    sizes = accumulate(map(_rough_size, chain.from_iterable(writes.values())))
-    return any(size > _QUICK_BYTES for size in sizes)
-
-
-def _rough_size(write: Write) -> int:
-    ranks = None
-    if isinstance(write, Roster):
-        return 64 * len(write.workers)
-    if isinstance(write, Tag):
-        ranks = write.identity.ranks
-    elif isinstance(write, PutMesh | Pin):
-        ranks = write.mesh.mesh.ranks
-    elif isinstance(write, PutTemplate):
-        ranks = write.template.mesh.ranks
-    return 512 + (sum(map(len, ranks.encoded)) if ranks else 0)
 
 
 def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:
@@ -90,8 +65,8 @@ def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:
             else:
                 key, value = _key_and_value(job, write)
                 values[key] = value
-        for some in pieces(tags, _TAGS_PER_VALUE):
-            values[f"{job}/tags/{some[0].identity.key}/"] = b"".join(map(_tag, some))
+        if tags:
+            values[f"{job}/tags/{tags[0].identity.key}/"] = _encode_tags(tags)
         put.update(values)
     return Batch(tuple(drop), put)
 
@@ -187,12 +162,11 @@ def _read_entry(message: stored.StoredEntry) -> Entry:
     return Entry(message.number, *fields, message.post_mortem.SerializeToString())
 
 
-def _tag(tag: Tag) -> bytes:
-    """Such pages, joined, read as one page. Encoding a long one would keep the GIL throughout."""
+def _encode_tags(tags: Iterable[Tag]) -> bytes:
     page = stored.StoredTags()
-    page.tags.add(
-        identity=codec.write_identity(tag.identity), tag=tag.name, mesh=tag.mesh, site=tag.site
-    )
+    for tag in tags:
+        identity = codec.write_identity(tag.identity)
+        page.tags.add(identity=identity, tag=tag.name, mesh=tag.mesh, site=tag.site)
     return page.SerializeToString()
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Container, Iterable, Sequence
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
 from meshkeeper_proto.model.mesh import Mesh
@@ -18,21 +17,17 @@ from ..core.durable import JobRecord, Write
 from ..core.events import Event, EventKind
 from ..core.facts.job_status import JobStatus
 from ..core.facts.link_status import LinkStatus
-from ..core.state import Job, Send, Stream, Timing
+from ..core.state import Send, Stream, Timing
 from ..core.status.snapshot import status_of
-from ..core.steps import Steps, collect, ordered, those
 from ..core.wording import lines
 from ..monitoring.metrics import Metrics
 from ..store.base import LeadershipLostError, Store, StoreError
 from . import records
-from .fairness import with_pauses
 from .gate import CommitGate
 from .intake import Intake
 from .streams import Pacer, WorkStream
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 _TICK_SECONDS = 0.1
 _LONGEST_LINE = 1000
@@ -62,7 +57,7 @@ class Term:
         jobs = await asyncio.to_thread(records.decode, await store.load())
         term = cls(store, metrics, jobs.values(), timing)
         term.core.apply(meshes, term.now())
-        term._flush()
+        term.flush()
         return term
 
     def now(self) -> float:
@@ -101,42 +96,10 @@ class Term:
 
     # ---- Operators
 
-    async def at_rest(self, jobs: Iterable[str]) -> None:
-        """Wait before changing these jobs, so as not to finish their events in one pause."""
-        names = set(jobs)
-        while not (self._over or names.isdisjoint(self.core.unfinished)):
-            await asyncio.sleep(_TICK_SECONDS / 10)
-
-    async def read(self, names: Iterable[str], steps_for: Callable[[Job], Result]) -> list[Result]:
-        """A job that has gone before its turn is left out."""
-
-        def steps() -> Steps[list[Result]]:
-            results = []
-            for name in filter(self.core.knows, names):
-                results.append(steps_for(self.core.view(name, self.now())))
-                yield 30
-            return results
-
-        return await with_pauses(steps())
-
-    async def job_names(self, scope: Container[str] | None) -> tuple[str, ...]:
-        """In order."""
-
-        def steps() -> Steps[tuple[str, ...]]:
-            names = [
-                *self.core.records,
-                *(n for n in self.core.active if n not in self.core.records),
-            ]
-            if scope is not None:
-                names = yield from those(names, scope.__contains__)
-            return (yield from collect((yield from ordered(names, str))))
-
-        return await with_pauses(steps())
-
     async def recent_jobs(self) -> tuple[list[JobStatus], list[LinkStatus]]:
-        names = [*self.core.active, *self.core.idle]
-        links = self.core.links_of(names, self.now())
-        return await self.read(names, status_of), links
+        names, now = [*self.core.active, *self.core.idle], self.now()
+        statuses = [status_of(self.core.view(name, now)) for name in names]
+        return statuses, self.core.links_of(names, now)
 
     # ---- Effects
 
@@ -144,7 +107,7 @@ class Term:
         """Return once all that the core holds of these jobs, or of all, is durable."""
         if self._over or not self._store.leading():
             raise CoordinatorUnavailableError("this coordinator has stopped leading")
-        self._flush()
+        self.flush()
         outcome: asyncio.Future[MeshkeeperError | None] = asyncio.get_running_loop().create_future()
         self._gate.when_durable(jobs, outcome.set_result)
         if error := await asyncio.shield(outcome):
@@ -152,27 +115,18 @@ class Term:
 
     def adopt(self, record: JobRecord, writes: Iterable[Write]) -> None:
         """Take in an imported job. `writes` turn what is stored of it into `record`."""
-        self._flush()
+        self.flush()
         _end(self.core.restore(record, self.now()), f"{record.name} was imported")
         self._gate.submit(record.name, writes, [])
-        self._has_writes.set()
-
-    def adopt_idle(self, jobs: Mapping[str, JobRecord], writes: Mapping[str, list[Write]]) -> None:
-        """The same for any number of jobs that aren't stored yet, and don't run."""
-        self._flush()
-        # One may be known all the same, from a Hello that came to nothing.
-        for name in jobs.keys() & {*self.core.active, *self.core.idle}:
-            self.adopt(jobs[name], ())
-        self.core.add_idle(jobs)
-        self._gate.submit_new(writes)
         self._has_writes.set()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Conclude the core's events so far, and queue their writes and answers."""
         self._flush_due = False
         if self._over:
             return
@@ -187,8 +141,6 @@ class Term:
             self._gate.submit(job, effects.writes, effects.sends)
         if self._gate.has_writes:
             self._has_writes.set()
-        for job in self.core.unfinished:
-            self.intake.finish_soon(job)
 
     def _deliver(self, sends: list[Send]) -> None:
         if self._store.leading():
@@ -211,7 +163,7 @@ class Term:
             behind = self.intake.jobs_behind
             self.core.on_tick(self.now(), behind)
             self._pacer.on_tick(self.now(), bool(behind))
-            self._flush()
+            self.flush()
 
     async def _write(self) -> None:
         while await self._has_writes.wait():
@@ -220,10 +172,7 @@ class Term:
                 await self._commit(self._gate.begin_commit())
 
     async def _commit(self, writes: dict[str, list[Write]]) -> None:
-        if records.are_costly(writes):
-            batch = await asyncio.to_thread(records.encode, writes)
-        else:
-            batch = records.encode(writes)
+        batch = records.encode(writes)
         try:
             with self._metrics.store_seconds.time():
                 await self._store.commit(batch)
@@ -243,7 +192,7 @@ class Term:
             for job in jobs:
                 found = records.decode(await self._store.load(f"{job}/"))
                 stored[job] = found.get(job) or JobRecord(job)
-            self._flush()
+            self.flush()
         reason = f"the coordinator can't write to its store: {cause}"
         streams = self._gate.fail(CoordinatorUnavailableError(reason))
         for record in stored.values():

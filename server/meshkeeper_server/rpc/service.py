@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -26,7 +25,6 @@ from ..core.state import Job
 from ..core.status import timeline
 from ..core.status.snapshot import status_of
 from ..leader import backup, records
-from ..leader.fairness import with_pauses
 from ..leader.isolation import Calls
 from ..leader.streams import WorkStream
 from ..leader.term import Term
@@ -41,9 +39,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item", bound=Message)
 
 _PAGE_BYTES = 32 << 10
-"""A page of a list is made in one step on the event loop."""
-_BYTES_PER_ITEM = 64
-"""Making an item, or looking at a job that has none, costs as much as that many bytes more."""
+"""Other calls wait while a page of a list is made."""
 _ARCHIVE_PIECE_BYTES = 256 << 10
 
 
@@ -89,9 +85,6 @@ class Service:
             for mesh in request.meshes:
                 caller.require(check_mesh_name(mesh.name))
             meshes = await asyncio.to_thread(_read_meshes, request)
-            if caller.quota:
-                await with_pauses(term.core.count_usage(caller.quota))
-            await term.at_rest(mesh.job for mesh in meshes)
             response = pb.ApplyResponse()
             for stored, changed in term.core.apply(meshes, term.now(), caller.quota):
                 if isinstance(stored.mesh, Template):
@@ -123,21 +116,19 @@ class Service:
 
     async def ListLinks(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
-            names = await _jobs_to_list(request, term, caller)
-            linked = term.core.with_links(names)
-            links = term.core.links_of(filter(term.core.knows, linked), term.now(), caller.scope)
-            await term.settled({request.job} if request.job else caller.scope)
-            items = map(views.link, links)
-            await self._write(context, caller, [items], lambda p: pb.LinkPage(links=p))
+            linked = term.core.with_links(_jobs_to_list(request, term, caller))
+            links = map(views.link, term.core.links_of(linked, term.now(), caller.scope))
+            async for page in self._pages(context, term, caller, links, request.job):
+                await context.write(pb.LinkPage(links=page))
 
     async def ListTemplates(self, request: pb.ListRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             templates, only = term.core.templates, request.template
             names = [check_template_name(only)] if only else templates.names(caller.templates)
             listed = [templates.get(name, caller.templates) for name in sorted(names)]
-            await term.settled({TEMPLATES})
             items = map(codec.write_mesh_version, listed)
-            await self._write(context, caller, [items], lambda p: pb.TemplatePage(templates=p))
+            async for page in self._pages(context, term, caller, items, TEMPLATES):
+                await context.write(pb.TemplatePage(templates=page))
 
     async def GetMesh(self, request: pb.NameRequest, context: Context) -> pb.MeshVersion:
         async with self._call(context) as (term, caller):
@@ -149,7 +140,7 @@ class Service:
         async with self._call(context) as (term, caller):
             name = caller.require(check_job_name(request.name))
             links = term.core.links_of([name], term.now(), caller.scope)
-            (status,) = await term.read([name], partial(status_of, with_waits=True))
+            status = status_of(term.core.view(name, term.now(), caller.scope), with_waits=True)
             await term.settled({name})
             return await asyncio.to_thread(views.description, status, links)
 
@@ -170,7 +161,6 @@ class Service:
     async def DeleteMesh(self, request: pb.NameRequest, context: Context) -> pb.DeleteResponse:
         async with self._call(context) as (term, caller):
             name = caller.require(check_mesh_name(request.name))
-            await term.at_rest([job_of(name)])
             term.core.delete_mesh(name, term.now(), caller.scope)
             await term.settled({job_of(request.name)})
             return pb.DeleteResponse()
@@ -192,7 +182,6 @@ class Service:
     async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.WorkerSummary:
         async with self._call(context) as (term, caller):
             name = caller.require(check_job_name(request.job))
-            await term.at_rest([name])
             seat = term.core.evict(name, request.rank, request.generation, term.now(), caller.scope)
             evicted = views.worker_summary(seat)
             await term.settled({name})
@@ -237,21 +226,22 @@ class Service:
         page_of: Callable[[list[Item]], Message],
     ) -> None:
         async with self._call(context) as (term, caller):
-            snapshots = await term.read(await _jobs_to_list(request, term, caller), items)
-            await term.settled({request.job} if request.job else caller.scope)
-            await self._write(context, caller, snapshots, page_of)
+            # Jobs are read as the pages are made, so one may be deleted before it is reached.
+            names = filter(term.core.knows, _jobs_to_list(request, term, caller))
+            listed = (item for name in names for item in items(term.core.view(name, term.now())))
+            async for page in self._pages(context, term, caller, listed, request.job):
+                await context.write(page_of(page))
 
-    async def _write(
-        self,
-        context: Context,
-        caller: Rights,
-        lists: list[Iterable[Item]],
-        page_of: Callable[[list[Item]], Message],
-    ) -> None:
-        for page in _pages(lists):
+    async def _pages(
+        self, context: Context, term: Term, caller: Rights, items: Iterable[Item], job: str
+    ) -> AsyncIterator[list[Item]]:
+        """Yields each page once it is durable. An empty `job` stands for all of the caller's."""
+        for page in _cut_into_pages(items):
+            await term.settled({job} if job else caller.scope)
             if self._caller(context) != caller:
                 raise errors.CoordinatorUnavailableError("the token has changed")
-            await (context.write(page_of(page)) if page else asyncio.sleep(0))
+            if page:
+                yield page
 
     def _caller(self, context: Context) -> Rights:
         """A stream asks again for each message, because its token may have been revoked."""
@@ -322,25 +312,20 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
     stream.end()
 
 
-async def _jobs_to_list(request: pb.ListRequest, term: Term, caller: Rights) -> Sequence[str]:
+def _jobs_to_list(request: pb.ListRequest, term: Term, caller: Rights) -> Sequence[str]:
     if not request.job:
-        return await term.job_names(caller.scope)
+        return sorted(filter(caller.may_use, {*term.core.records, *term.core.active}))
     name = caller.require(check_job_name(request.job))
     return [term.core.view(name, term.now(), caller.scope).name]
 
 
-def _pages(lists: list[Iterable[Item]]) -> Iterator[list[Item]]:
-    """It frees the lists as it goes. Many in a row may be empty, and then a page is, too."""
+def _cut_into_pages(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """The last page may be empty."""
     page: list[Item] = []
     size = 0
-    lists.reverse()
-    while lists:
-        for item in chain(lists.pop(), [None]):
-            if item is not None:
-                page.append(item)
-            size += _BYTES_PER_ITEM + (0 if item is None else item.ByteSize())
-            if size >= _PAGE_BYTES:
-                yield page
-                page, size = [], 0
-    if page:
-        yield page
+    for item in items:
+        page.append(item)
+        if (size := size + item.ByteSize()) >= _PAGE_BYTES:
+            yield page
+            page, size = [], 0
+    yield page

@@ -93,12 +93,14 @@ def test_an_import_adds_to_a_running_job_whose_workers_stay_connected(server):
     operator = Operator(server.address)
     old = Identity(Ranks.of([0]), "gloo", "", "old")
     data = archive_of(job=[PutMesh(MeshVersion(line("job/old"), 3, True)), Tag(old, "kept")])
-    other = archive_of(job=[Tag(old, "other")])
+    other_tag = archive_of(job=[Tag(old, "other")])
+    other_mesh = archive_of(job=[PutMesh(MeshVersion(line("job/new", 4), 1, True))])
     with Raw(server).join("job") as worker:
         operator.apply(line("job/new"))
         assert operator.load(data) == operator.load(data) == ["job"]
-        with pytest.raises(MeshConflictError, match="nothing was imported"):
-            operator.load(other)
+        for other in (other_tag, other_mesh):
+            with pytest.raises(MeshConflictError, match="nothing was imported"):
+                operator.load(other)
         worker.acquire(identity((0, [], []), lane="old"))
         assert [grant.tag for grant in worker.read().grants.grants] == ["kept"]
     server.stop()
@@ -106,6 +108,16 @@ def test_an_import_adds_to_a_running_job_whose_workers_stay_connected(server):
     meshes, _, tags, _ = contents(operator.export())["job"]
     assert {name: stored.version for name, stored in meshes.items()} == {"job/new": 1, "job/old": 3}
     assert [tag.name for tag in tags.values()] == ["kept"]
+
+
+@pytest.mark.parametrize("is_same_generation", [True, False])
+def test_a_running_job_gets_only_its_own_generations_pins(server, is_same_generation):
+    operator, mesh = Operator(server.address), MeshVersion(line("job"), 1, True)
+    with Raw(server).join("job") as worker:
+        id_ = worker.generation if is_same_generation else "earlier"
+        roster = Roster(id_, 1, "", False, (1,), ("host",), (1,))
+        operator.load(archive_of(job=[roster, PutMesh(mesh), Pin(mesh)]))
+        assert dict(server.describe("job").pins) == ({"job": 1} if is_same_generation else {})
 
 
 def test_a_damaged_archive_is_refused(server):

@@ -22,9 +22,8 @@ from meshkeeper_proto.protocol.reader import QUICK_RANKS, CostlyMessage, WorkerR
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.core.catalog import names
 from meshkeeper_server.core.coordinator import Coordinator
-from meshkeeper_server.core.durable import Tag
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.leader import fairness, records
+from meshkeeper_server.leader import fairness
 from meshkeeper_server.leader.intake import Intake
 from meshkeeper_server.leader.streams import Pacer, WorkStream
 from tests.server.core.story import Story, mesh
@@ -61,8 +60,7 @@ class Door:
 
     def __init__(self):
         self.core = Coordinator([], 0.0, Timing())
-        self.intake = Intake(self.core, lambda: 0.0, lambda: self.on_change())
-        self.on_change = lambda: None
+        self.intake = Intake(self.core, lambda: 0.0, lambda: None)
         self.failures = []
 
     def stream(self):
@@ -74,14 +72,7 @@ class Door:
     async def send(self, stream, *messages):
         await self.intake.receive(stream, pb.WorkerBatch(messages=messages).SerializeToString())
         self.core.take_effects()
-        for job in self.core.unfinished.copy():
-            await self.finish(job)
         await stream.flush()
-
-    async def finish(self, job):
-        self.intake.finish_soon(job)
-        while self.core.is_unfinished(job):
-            await asyncio.sleep(0)
 
     async def join(self, job, size):
         stream = self.stream()
@@ -166,18 +157,6 @@ def test_a_report_of_many_irregular_lists_spells_none_out_on_the_loop(work, phas
     assert list(work) == ["beside it"]
 
 
-def test_a_list_that_was_read_before_is_not_spelt_out_on_the_loop(work):
-    async def story(door):
-        stream, request = await door.join("large", 20_000), acquire(TANGLED, [0])
-        door.intake._reader.read(request)
-        work.clear()
-        await door.send(stream, request)
-        assert door.core.find("large").generation.open
-
-    asyncio.run(story(Door()))
-    assert work["beside it"] and not work["on the loop"]
-
-
 def shuffled(size):
     return codec.write_ranks(rank_lists.Ranks.of(random.Random(0).sample(range(size), size)))
 
@@ -226,14 +205,6 @@ def test_a_long_list_is_not_expanded_for_a_small_job(work):
 
     asyncio.run(story(Door()))
     assert not work
-
-
-def test_a_shuffled_list_is_stored_beside_the_loop_and_in_pieces():
-    sent = shuffled(40_000)
-    ranks = codec.read_ranks(sent)
-    assert max(map(len, ranks.encoded)) < sent.ByteSize() / 4
-    assert codec.write_ranks(ranks) == sent
-    assert records.are_costly({"job": [Tag(identities.Identity(ranks, "gloo"), "tag", "", "")]})
 
 
 def test_stored_meshes_are_not_expanded_by_a_new_leader(work):

@@ -175,8 +175,9 @@ def test_behind_a_slow_coordinator_only_progress_is_dropped():
 
 def test_large_messages_are_not_merged_past_what_the_coordinator_takes(upstream, sidecar):
     # This upstream has gRPC's own limit of 4 MiB.
-    large = [pb.WorkerMessage(worker=1, mesh=pb.MeshRequest(site="x" * 3_000_000))] * 4
-    stream = Local(sidecar(upstream.address), hello(1), *large)
+    stream = Local(sidecar(upstream.address), hello(1))
+    for _ in range(4):
+        stream.send(pb.WorkerMessage(worker=1, mesh=pb.MeshRequest(site="x" * 3_000_000)))
     upstream.receive(5)
     assert len(upstream.tokens) == 1
     assert stream.call.is_active()

@@ -37,33 +37,27 @@ _NOTHING = Usage()
 
 
 @dataclass(slots=True)
-class _Share:
-    """One job's."""
-
+class _JobUsage:
     usage: Usage
     totals: list[list[int]]
-    """Those that it is a part of."""
+    """The totals of the scopes that have the job."""
 
 
 class Ledger:
     def __init__(self, records: Mapping[str, JobRecord], active: Mapping[str, Job]) -> None:
         self._records, self._active = records, active
-        self._shares: dict[str, _Share] = {}
-        """Of the jobs in these scopes, and of others that have changed since one was counted."""
+        self._jobs: dict[str, _JobUsage] = {}
+        """The jobs of the scopes in `_totals`, and any others that have changed, by name."""
         self._totals: dict[Container[str], list[int]] = {}
-        """By a token's scope, in the order of `Usage`."""
+        """The sums for each token's scope, in the order of the fields of `Usage`."""
 
     def note(self, job: Job) -> None:
-        """Call it after a job has changed."""
+        """Update the totals after a job has changed."""
         if self._totals:
-            self._book(job.name, _usage(job.record, job))
-
-    def start_afresh(self) -> None:
-        """In place of a `note` for each of many jobs."""
-        self._shares, self._totals = {}, {}
+            self._set_usage(job.name, _usage(job.record, job))
 
     def admit_launch(self, job: Job, worker: Worker) -> None:
-        """For a worker that is about to enter a lobby."""
+        """Check the quota of a worker that is about to enter a lobby."""
         quota = _quota_of(worker)
         if quota is None or worker.stage.is_parked:
             return
@@ -72,15 +66,15 @@ class Ledger:
             # A job that has run before stores its roster in the place of the last one.
             more = Usage(1 - used.jobs, size - used.ranks, bytes=int(job.record.roster is None))
             self._check(quota, more, f"starting {job.name}")
-            self._book(job.name, used._replace(jobs=1, ranks=size))
+            self._set_usage(job.name, used._replace(jobs=1, ranks=size))
 
     def admit_mesh(self, job: Job, worker: Worker, mesh: Mesh) -> None:
-        """For a worker's definition that is about to be stored."""
+        """Check the quota before a worker's definition of a mesh is stored."""
         if (quota := _quota_of(worker)) and not _may_have_resized(job):
             used, more = self._used_by(job, quota), _growth(job.record, mesh)
             # Another layout brings other groups, however small it is itself.
             self._check(quota, more._replace(bytes=max(more.bytes, 1)), f"mesh {mesh.name}")
-            self._book(job.name, used._replace(meshes=used.meshes + more.meshes))
+            self._set_usage(job.name, used._replace(meshes=used.meshes + more.meshes))
 
     def admit_groups(self, job: Job, worker: Worker, acquire: Acquire) -> None:
         """A mesh's groups are admitted with the mesh, or some ranks would wait for refused ones."""
@@ -96,9 +90,9 @@ class Ledger:
         self._check(quota, Usage(*_sum(each)), "applying these meshes")
 
     def _used_by(self, job: Job, quota: Quota) -> Usage:
-        """It also enters what the job has done since the last `note`."""
+        """Also adds to the totals what the job has done since the last `note`."""
         self._totals_of(quota.scope)
-        self._book(job.name, used := _usage(job.record, job))
+        self._set_usage(job.name, used := _usage(job.record, job))
         return used
 
     def _check(self, quota: Quota, more: Usage, what: str) -> None:
@@ -112,33 +106,33 @@ class Ledger:
         """The first call for a scope looks at every job. After that, `note` keeps them current."""
         if scope not in self._totals:
             totals = self._totals[scope] = list(_NOTHING)
-            for name in [*self._shares, *self._active, *self._records]:
+            for name in [*self._jobs, *self._active, *self._records]:
                 if name in scope:
-                    self._enter(name, totals)
+                    self._add_to_totals(name, totals)
         return self._totals[scope]
 
-    def _enter(self, name: str, totals: list[int]) -> None:
-        if share := self._shares.get(name):
-            if not any(each is totals for each in share.totals):
-                share.totals.append(totals)
-                totals[:] = _sum([Usage(*totals), share.usage])
+    def _add_to_totals(self, name: str, totals: list[int]) -> None:
+        if known := self._jobs.get(name):
+            if not any(each is totals for each in known.totals):
+                known.totals.append(totals)
+                totals[:] = _sum([Usage(*totals), known.usage])
         elif job := self._active.get(name):
-            self._book(name, _usage(job.record, job))
+            self._set_usage(name, _usage(job.record, job))
         elif record := self._records.get(name):
-            self._book(name, _usage(record, None))
+            self._set_usage(name, _usage(record, None))
 
-    def _book(self, name: str, usage: Usage) -> None:
-        share = self._shares.get(name)
-        if usage == (share.usage if share else _NOTHING):
+    def _set_usage(self, name: str, usage: Usage) -> None:
+        known = self._jobs.get(name)
+        if usage == (known.usage if known else _NOTHING):
             return
-        if share is None:
+        if known is None:
             covering = [totals for scope, totals in self._totals.items() if name in scope]
-            share = self._shares[name] = _Share(_NOTHING, covering)
-        for totals in share.totals:
-            totals[:] = (t + n - o for t, n, o in zip(totals, usage, share.usage, strict=True))
-        share.usage = usage
+            known = self._jobs[name] = _JobUsage(_NOTHING, covering)
+        for totals in known.totals:
+            totals[:] = (t + n - o for t, n, o in zip(totals, usage, known.usage, strict=True))
+        known.usage = usage
         if usage == _NOTHING:
-            del self._shares[name]
+            del self._jobs[name]
 
 
 def _usage(record: JobRecord, job: Job | None) -> Usage:

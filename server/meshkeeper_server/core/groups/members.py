@@ -29,12 +29,6 @@ class _SpeltOut:
 _in_use: WeakValueDictionary[Ranks, _SpeltOut] = WeakValueDictionary()
 
 
-def count_unspelt(lists: Iterable[Ranks]) -> int:
-    """How many ranks `members_of` would have to spell out, in long lists."""
-    long = (ranks for ranks in lists if ranks.size > _SHORT and not ranks.is_regular)
-    return sum(ranks.size for ranks in long if ranks not in _in_use)
-
-
 def spell_out(lists: Iterable[Ranks]) -> list[object]:
     """On another thread, in advance. While the result is kept, `members_of` is quick for them."""
     return [members_of(ranks) for ranks in lists if ranks.size > _SHORT]

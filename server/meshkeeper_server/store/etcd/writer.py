@@ -81,7 +81,6 @@ class Writer:
         try:
             for index, step in enumerate(steps):
                 self._write([*step, delete(layout.staged(index))])
-                step.clear()  # Freeing a huge batch all at once would stop all threads.
             self._write([delete(layout.decided)])
         except StoreError as error:
             raise self.lease.end(f"it couldn't finish a write: {error}") from None
