@@ -242,8 +242,8 @@ def size_of(value: Stored | None) -> int:
         case Roster():
             return value.stored_size
         case Entry():
-            texts = value.text, *value.stack, value.user_frame, value.post_mortem
-            return 60 + sum(map(len, texts)) + _size_of_ranks(value.ranks)
+            parts = value.text, *value.stack, value.user_frame, value.post_mortem
+            return 60 + sum(map(len, parts)) + _size_of_ranks(value.ranks)
         case LinkRecord(definition):
             return 120 + sum(len(s.job) + _size_of_ranks(s.ranks) for s in definition.sides)
 
