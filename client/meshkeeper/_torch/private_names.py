@@ -45,6 +45,7 @@ CLIENT = (
     f"{_MESH}._mesh_resources",
     f"{_MESH}.DeviceMesh._flatten",
     f"{_MESH}.DeviceMesh._init_process_groups",
+    f"{_MESH}.DeviceMesh._setup_world_group_and_device",
     f"{_FRAMES}._FrameAction.SKIP",
     f"{_FRAMES}._FrameExecStrategy",
     f"{_FRAMES}.set_code_exec_strategy",

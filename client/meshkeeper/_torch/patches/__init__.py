@@ -9,9 +9,11 @@ module        what is patched             when                why               
 abandoning    ProcessGroup.               the first build     a build that was    never; it acts
               _set_group_name                                 given up must not   only on a thread
                                                               register its group  that builds
-beginning     _update_default_pg          watch(), once torch to notice           never
-                                          is imported         init_process_
-                                                              group()
+group_calls   c10d's rendezvous,          watching starts,    to see waits for    never
+              _new_process_group_helper   once torch is       groups, the default
+              and _update_default_pg;     imported            group come and go,
+              DeviceMesh._setup_world_                        and the script's
+              group_and_device                                own meshes
 ending        the default group's entry   each join           to notice           when torch
               in torch's pg_map                               destroy_process_    destroys the group
                                                               group()
@@ -57,9 +59,10 @@ failures      a wait step; a kernel for   sharing first       to raise the      
               wait_tensor                 merges two groups   guard's reason
 threads       Thread.__init__ and         share()             to name a thread    never
               ThreadPoolExecutor.submit                       alike on all ranks
-spawning      multiprocessing.spawn.      audit() or share()  spawned ranks must  never
-              get_preparation_data                            inherit the choice
-importing     sys.meta_path, and the      audit() or share()  to patch torch      the finder goes
+spawning      multiprocessing.spawn.      audit(), share() or spawned ranks must  never
+              get_preparation_data        watching starts     inherit the choice;
+                                                              children's stacks
+importing     sys.meta_path, and the      one of those three, to patch torch      the finder goes
               loader of torch             before torch is     only after the      once torch is
                                           imported            script loads it     loaded
 
