@@ -100,6 +100,11 @@ simulate: $(READY) ## Simulate SCHEDULES random schedules each of plain, elastic
 	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES) --elastic
 	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES) --links
 
+EXAMPLE_SEEDS ?= 1-30
+
+test-elastic-example: $(READY) ## Kill the elastic example's workers at the points that EXAMPLE_SEEDS pick
+	EXAMPLE_SEEDS=$(EXAMPLE_SEEDS) $(PYTEST) --capture=no tests/client/elastic/test_example.py -k any_point $(ARGS)
+
 FAULT_ROUNDS ?= 56
 FAULT_SEED ?= 1
 
