@@ -95,6 +95,8 @@ class MeshClient:
         backend: Of the default group, if the client has to make it. Else the device's.
         group_timeout: Of that group's operations, which other groups inherit. Else torch's.
         spare: Have no rank until `attempts()` is given a lost one. Else `MESHKEEPER_SPARE`.
+        join: With False, the first request joins the job. If that is `attempts()`, its
+            `shrink_after` also lets the job start without ranks that never come.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class MeshClient:
         backend: str | None = None,
         group_timeout: float | timedelta | None = None,
         spare: bool | None = None,
+        join: bool = True,
     ) -> None:
         self._arguments = settings.Arguments(
             None if address is None else settings.addresses(address),
@@ -127,7 +130,7 @@ class MeshClient:
         self._device_type = ""
         self._loop: Loop | None = None
         with self._process.request():
-            if self._arguments.job:
+            if self._arguments.job and join:
                 self._join_or_stand_by()
             self._process.clients[self._caller] = self
 
@@ -301,7 +304,7 @@ class MeshClient:
         with self._process.request():
             membership = self._membership
             if membership is None or membership is not self._process.membership or membership.stale:
-                membership = self._join_or_stand_by()
+                membership = self._join_or_stand_by(in_loop=True)
             if self._loop is None or self._loop.membership is not membership:
                 self._loop = Loop(membership, self._caller, self._device_type, self.new_group)
             return self._loop.run(arguments)
@@ -352,8 +355,8 @@ class MeshClient:
             raise abandoned
 
     def _check_shrinkable(self, definition: Mesh | None) -> None:
-        if definition and self._loop and self._loop.arguments:
-            self._loop.arguments.check_mesh(definition)
+        if definition and self._loop:
+            self._loop.check_mesh(definition)
 
     def _check_open(self) -> None:
         if self._process is not process.current():
@@ -388,14 +391,14 @@ class MeshClient:
         return membership
 
     def _join_or_stand_by(
-        self, mesh: str = "", definition: Mesh | None = None, job: str = ""
+        self, mesh: str = "", definition: Mesh | None = None, job: str = "", in_loop: bool = False
     ) -> Membership:
         if joined := self._joined():
             return joined
         last = self._membership.session.claim.job if self._membership else None
         wanted = self._arguments.job or job or job_of(mesh) or last
         membership, self._device_type = self._process.join(
-            self._caller, self._arguments, wanted, mesh, definition
+            self._caller, self._arguments, wanted, mesh, definition, in_loop
         )
         self._membership = membership
         return membership

@@ -4,6 +4,9 @@ That a peer is gone says little. When all ranks meet the same bug, the first to 
 the others must raise it too instead of waiting for a replacement. Nor does the type say much, since
 torch raises a plain `RuntimeError` for a closed connection and for a wrong shape alike. So what
 counts is whether the exception, or one that led to it, comes from a backend.
+
+A backend's error may still be this rank's own, as from a bad GPU. Its text doesn't always say so.
+The coordinator finds that out instead, from which rank keeps failing first.
 """
 
 from __future__ import annotations
@@ -22,6 +25,11 @@ _FROM_A_BACKEND = re.compile(
     r"|NCCL communicator was aborted|nccl(Remote|System)Error|collective operation timeout"
 )
 _MISUSE_OF_NCCL = re.compile(r"ncclInvalid(Usage|Argument)")
+_TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+
+
+def is_timeout(failure: str) -> bool:
+    return bool(_TIMEOUT.search(failure))
 
 
 def is_from_a_peer(

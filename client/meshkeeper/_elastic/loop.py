@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from torch.distributed import ProcessGroup
 
-from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.errors import MeshkeeperError, RankLostError
+from meshkeeper_proto.model.mesh import Mesh
+from meshkeeper_proto.model.slices import Slices
 
 from .._arguments.loop_arguments import LoopArguments
 from .._runtime import process
@@ -16,7 +18,7 @@ from .._runtime.membership import Caller, Membership
 from .._torch.patches import native_waits
 from . import causes, leftovers
 from .attempt import Attempt, AttemptStage, describe
-from .copies import Copies, Label
+from .copies import NO_COMMIT, Copies, Label
 from .votes import LANE, Topic, Voters
 from .warm_up import warm_up
 
@@ -28,7 +30,7 @@ FAILURES_WITHOUT_PROGRESS = 10
 
 @dataclass(slots=True)
 class FailureCount:
-    """The job's. Ranks compare theirs as an attempt starts, so that all give up together."""
+    """The job's failures. Ranks compare counts as an attempt starts, so all give up together."""
 
     limit: int | None
     total: int = 0
@@ -47,7 +49,7 @@ class FailureCount:
 
 
 class Loop:
-    """One client's. It outlasts a run that an error has ended, so that the next has its commits."""
+    """A client's loop. It outlasts a call of `attempts()`, so that the next has its commits."""
 
     def __init__(
         self,
@@ -58,7 +60,7 @@ class Loop:
     ) -> None:
         self.membership = membership
         self.arguments: LoopArguments | None = None
-        """Of the run that is under way."""
+        """The arguments of the call that is under way."""
         self.abandoned: MeshkeeperError | None = None
         """Set if the user's code left the last run while the job was not finished."""
         self._caller, self._device, self._new_group = caller, device, new_group
@@ -73,8 +75,8 @@ class Loop:
         """Checks what it can at once, and not only when the first attempt is asked for."""
         if self._last and self._last.stage is AttemptStage.RUNNING:
             raise MeshkeeperError("attempts() can't be called inside `with attempt:`")
-        if self.membership.default_group is not None:
-            arguments.check_world(self._job, self.membership.session.claim.world_size)
+        if not (claim := self.membership.session.claim).spare:
+            arguments.check_world(self._job, claim.world_size)
         if definition := self.membership.definitions.get(self._job):
             arguments.check_mesh(definition)
         self.membership.set_terms(arguments.shrink_after, arguments.min_world_size)
@@ -82,7 +84,29 @@ class Loop:
             native_waits.install()
             leftovers.track_wrappers()
         self.arguments, self.abandoned = arguments, None
+        if definition:
+            self._note_slices(definition)
         return self._attempts(arguments)
+
+    def check_mesh(self, definition: Mesh) -> None:
+        """Call it for each mesh that is asked for, before the mesh is fitted to the world."""
+        if self.arguments is None or definition.name != self._job:
+            return
+        self.arguments.check_mesh(definition)
+        slices, session = self._note_slices(definition), self.membership.session
+        size = session.claim.world_size
+        # The coordinator doesn't know a mesh yet when it starts a job without some of its ranks.
+        if slices and size % slices.size and session.origin and size < session.origin.world_size:
+            raise RankLostError(
+                f"{self._job} has started with {size} of its {session.origin.world_size} ranks, "
+                f"which don't make whole slices of {definition}"
+            )
+
+    def _note_slices(self, definition: Mesh) -> Slices | None:
+        slices = Slices.of(definition)
+        with self.membership.driver.lock:
+            self.membership.session.amend(slices=slices)
+        return slices
 
     def _attempts(self, arguments: LoopArguments) -> Iterator[Attempt]:
         failures = FailureCount(arguments.max_failures)
@@ -98,6 +122,10 @@ class Loop:
                 except GeneratorExit:
                     self._note_leaving(attempt, arguments)
                     raise
+                finally:
+                    if attempt.commits:
+                        with self.membership.driver.lock:
+                            self.membership.session.note_commit()
                 if self._is_finished(attempt, failures):
                     return
         finally:
@@ -123,9 +151,12 @@ class Loop:
             except Exception as error:
                 if not causes.is_from_a_peer(error, None, results_in_doubt=False):
                     raise
-                failures.add(self._job, describe(error))
+                self._note_failure(failures, describe(error))
             else:
                 self._copies.settle(Label.of_number(newest))
+                if self._copies.newest == NO_COMMIT:  # A spare lacks nothing that its peers have.
+                    with self.membership.driver.lock:
+                        self.membership.session.on_probation = False
                 self._in_step = True
                 return peers
 
@@ -134,11 +165,14 @@ class Loop:
         leftovers.collect(self._device)
         with self._process.request():
             try:
-                return self.membership.next_seat(self._caller, has_state=bool(self._copies.held))
+                copies = self._copies
+                return self.membership.next_seat(
+                    self._caller, bool(copies.held), copies.forbids_growth
+                )
             finally:
                 if self.membership.sat_out:
                     self._copies.forget()
-                    failures.in_a_row = 0
+                    failures.total = failures.in_a_row = 0  # Its new peers have the job's counts.
 
     def _is_finished(self, attempt: Attempt, failures: FailureCount) -> bool:
         if attempt.stage in (AttemptStage.NEW, AttemptStage.RUNNING):
@@ -154,8 +188,15 @@ class Loop:
         if attempt.commits:
             failures.in_a_row = 0
         if attempt.stage is AttemptStage.FAILED and not attempt.voted_to_grow:
-            failures.add(self._job, attempt.failure)
+            self._note_failure(failures, attempt.failure)
         return attempt.stage is AttemptStage.FINISHED
+
+    def _note_failure(self, failures: FailureCount, failure: str) -> None:
+        self.membership.report_failure(causes.is_timeout(failure))
+        if self.membership.session.is_growing:
+            log.warning("%s failed to grow, and goes on: %s", self._job, failure)
+        else:
+            failures.add(self._job, failure)
 
     def _note_leaving(self, attempt: Attempt, arguments: LoopArguments) -> None:
         """A generator that is being closed can't raise, so the client does as it is closed."""

@@ -28,6 +28,9 @@ ANSWER_SECONDS = 3.0
 _FIRST_LOG_SECONDS = 3.0
 _LONGEST_LOG_PAUSE = 60.0
 _SPARE_LOOKS_SECONDS = 5.0
+# The coordinator has every group closed once a recovery has lasted 30 s.
+_FREED_SECONDS = 35.0
+_SHORTEST_HANG_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +140,16 @@ def stand_by(session: Session, patience: Patience) -> Flow[None]:
         yield Wait(deadline)
 
 
+def hung_after(group_timeout: float, join_timeout: float, timed_out: bool) -> float:
+    """For how long a recovery waits for a rank that still runs, before that rank counts as hung.
+
+    A rank may be in a long step or save, so it gets the group's timeout. If an operation has timed
+    out, it has had that already, and only ranks that are blocked behind it need time to be freed.
+    """
+    seconds = min(group_timeout, _FREED_SECONDS) if timed_out else group_timeout
+    return min(max(seconds, _SHORTEST_HANG_SECONDS), 0.8 * join_timeout)
+
+
 def take_seat(session: Session, patience: Patience, on_spare: Callable[[], None]) -> Flow[bool]:
     """Join an elastic job's next generation, waiting as a spare if need be. False if it is over."""
     assert session.terms
@@ -149,7 +162,8 @@ def take_seat(session: Session, patience: Patience, on_spare: Callable[[], None]
             if session.outlook is Outlook.FAILED:
                 job = session.claim.job
                 raise RankLostError(
-                    f"{job} has failed, so it needs no spare. See `meshkeeper events {job}`."
+                    f"{job} has failed or was stopped, so it needs no spare: spares alone make no "
+                    f"job, and join no later launch. See `meshkeeper events {job}`."
                 )
         yield from join(session, patience, "", forms=True)
         if session.joined:

@@ -6,6 +6,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, InvalidMeshError, MeshkeeperError
 from meshkeeper_proto.limits import MAX_GROUPS_PER_WORKER
@@ -99,9 +100,14 @@ class Session:
         self.terms: m.Terms | None = None
         """Set from the start of `attempts()`. The next Hello carries them."""
         self.outlook: m.Outlook | None = None
-        """The latest word to a spare."""
+        """What the coordinator last told this worker as a spare."""
         self.growth_offered = False
+        self.origin: m.Origin | None = None
+        """The launch that it has had a seat in, or stands by for."""
+        self.on_probation = False
+        """It came as a spare or a replacement, and doesn't have the training's state yet."""
         self._built_size = 0
+        """The size to go back to if a larger generation fails before its first commit, or 0."""
         self._dismissed: MeshkeeperError | None = None
         self._turns: Counter[str] = Counter()
         self._unreported: dict[str, Slot] = {}
@@ -158,7 +164,7 @@ class Session:
             self._refuse_coordinator(message.release)
             return
         if isinstance(message, m.Standby):
-            self._on_standby(message.outlook)
+            self._on_standby(message)
             return
         if isinstance(message, m.Failure) and message.request == m.DISMISSED:
             self._dismissed = message.error
@@ -267,7 +273,9 @@ class Session:
 
     def stand(self, default: Identity, kept: Iterable[Identity] = ()) -> None:
         """The default group stands. It needs no grant, and a kept group counts as the first."""
-        self.footing, self._built_size = self.footing.after(Move.STOOD), self.claim.world_size
+        self.footing, size = self.footing.after(Move.STOOD), self.claim.world_size
+        if not self.on_probation:
+            self._built_size = min(self._built_size or size, size)
         for identity, consumed in [(default, 0), *((identity, 1) for identity in kept)]:
             slot = self.slots[identity.key] = Slot(identity, consumed, m.Phase.LIVE)
             self._unreported[identity.key] = slot
@@ -287,6 +295,28 @@ class Session:
         dismissed = self._dismissed
         self._hello()
         self._dismissed = dismissed
+
+    def amend(self, **changes: Any) -> None:
+        """Change the terms, of which the coordinator hears with the next Hello."""
+        assert self.terms
+        self.terms = replace(self.terms, **changes)
+        self.on_probation &= not self.terms.has_state
+
+    def note_commit(self) -> None:
+        """A commit has returned, which shows that the job works with this generation's workers."""
+        self.on_probation, self._built_size = False, self.claim.world_size
+        self.amend(committed=True)
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether the job has grown and not committed since, so that a failure only undoes that."""
+        return 0 < self._built_size < self.claim.world_size
+
+    def report_failure(self, timed_out: bool) -> None:
+        """Call it before closing any group, so that it arrives before the failures it causes."""
+        self.amend(failed=True, timed_out=timed_out)
+        if self.terms and not (self.peers_recovering or self.call):
+            self.announce(self.terms)
 
     def ask_for_offer(self) -> None:
         """Drop the offer to grow. A coordinator that is still there answers by making it again."""
@@ -335,6 +365,8 @@ class Session:
                 watched=self.watched,
                 terms=replace(self.terms, built_size=self._built_size) if self.terms else None,
                 beacon=self.beacon,
+                origin=self.origin,
+                on_probation=self.on_probation,
             )
         )
         self.links.repeat(self.footing.is_parked)
@@ -375,13 +407,14 @@ class Session:
         if not call.wanted:
             call.answer()
 
-    def _on_standby(self, outlook: m.Outlook) -> None:
-        was_spare, self.outlook = self.claim.spare, outlook
+    def _on_standby(self, standby: m.Standby) -> None:
+        was_spare, self.outlook = self.claim.spare, standby.outlook
+        self.origin = standby.origin or self.origin
         if not was_spare:
             self.claim, self._built_size = self.claim.as_spare(), 0
             self._change_generation(None, Move.LEFT_OVER)
             self.terms = self.terms and replace(self.terms, has_state=False)
-        is_over = outlook in (m.Outlook.FINISHED, m.Outlook.FAILED)
+        is_over = self.outlook in (m.Outlook.FINISHED, m.Outlook.FAILED)
         call = self.call
         if (
             call
@@ -392,7 +425,9 @@ class Session:
             call.answer()
 
     def _on_joined(self, joined: m.Joined) -> None:
-        self.claim = self.claim.seated(joined.rank, joined.world_size)
+        self.claim, self.origin = self.claim.seated(joined.rank, joined.world_size), joined.origin
+        if self.joined is None:
+            self.on_probation = joined.recovered
         self._change_generation(joined, Move.JOINED)
 
     def _change_generation(self, joined: m.Joined | None, move: Move) -> None:
@@ -401,6 +436,8 @@ class Session:
         self.broken, self.peers_recovering = None, False
         self.slots, self._unreported, self.to_close = {}, {}, set()
         self._turns.clear()
+        if self.terms:
+            self.amend(committed=False, failed=False, timed_out=False)
 
     def _on_notice(
         self, notice: m.Growth | m.Spoiled | m.Broken | m.Recovering | m.Suspect

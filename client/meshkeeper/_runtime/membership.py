@@ -25,6 +25,7 @@ from .._protocol.states import Footing
 from .._torch import backends, groups
 from .._torch.held_group import HeldGroup
 from .._torch.patches import ending, traffic
+from . import forks
 from .builder import Builder, Want
 from .connected_groups import ConnectedReporter
 from .default_group import OwnWorld, WorldSettings
@@ -97,6 +98,7 @@ class Membership:
         self._on_destroyed = on_destroyed
         self._left = False
         self.watching = Watching(self.driver)
+        forks.hang_up_in_children(dialer)
         self.driver.connection.start()
 
     @property
@@ -221,7 +223,7 @@ class Membership:
         with self.driver.changing() as session:
             session.announce(Terms(shrink_after, min_world_size))
 
-    def next_seat(self, caller: Caller, has_state: bool) -> bool:
+    def next_seat(self, caller: Caller, has_state: bool, forbids_growth: bool = False) -> bool:
         """Go on to the next generation, at whatever rank and size. False if the job is over."""
         self._leave_generation()
         self.sat_out = False
@@ -231,7 +233,11 @@ class Membership:
 
         def take_seat() -> requests.Flow[bool]:
             assert self.session.terms
-            self.session.terms = replace(self.session.terms, has_state=has_state)
+            timeouts = self._default_timeout or caller.seconds, caller.seconds
+            hung_after = requests.hung_after(*timeouts, self.session.terms.timed_out)
+            self.session.amend(
+                has_state=has_state, forbids_growth=forbids_growth, hung_after=hung_after
+            )
             if seated := (
                 yield from requests.take_seat(self.session, self._patience(caller), sit_out)
             ):
@@ -243,6 +249,11 @@ class Membership:
     @property
     def may_grow(self) -> bool:
         return self.session.growth_offered
+
+    def report_failure(self, timed_out: bool) -> None:
+        with self.driver.changing() as session:
+            session.report_failure(timed_out)
+        self.driver.connection.let_send()
 
     def finish(self) -> None:
         """Say that all ranks have come to the end of their last attempt."""
@@ -363,10 +374,12 @@ class Membership:
 
     def _form(self, caller: Caller, joined: Joined) -> MeshkeeperError | None:
         assert self._own_world
+        # A spare that its peers can't reach must leave the job the time to go on without it.
+        seconds = caller.seconds / 2 if joined.elastic and joined.recovered else caller.seconds
         kept = self._own_world.form(
             self.driver,
             joined,
-            caller.seconds,
+            seconds,
             lambda: self.session.broken or self.cancelled(caller),
         )
         if isinstance(kept, MeshkeeperError):

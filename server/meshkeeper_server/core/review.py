@@ -16,10 +16,9 @@ def is_due(job: Job) -> bool:
 
 
 def review(job: Job) -> None:
-    looked = joining.review(job)
     job.unreviewed = False
-    if job.generation and not job.generation.spares_told:
-        spares.tell_all(job, job.generation)
+    looked = joining.review(job)
+    looked += spares.review(job)
     if job.generation and job.generation.elastic:
         looked += resizing.review(job, job.generation)
     if generation := job.generation:

@@ -16,7 +16,7 @@ from ..facts.job_status import SAMPLE_SIZE, JoinWait, Launch
 from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Lobby, Worker
 from ..wording import errors
-from . import lobby_waits, roster
+from . import late_start, launches, lobby_waits, roster
 
 
 def enter(job: Job, worker: Worker, join: Join) -> None:
@@ -26,6 +26,8 @@ def enter(job: Job, worker: Worker, join: Join) -> None:
     lobby.claims.setdefault(worker.claim.rank, []).append(worker)
     lobby.survivors += worker.stage.is_parked
     lobby.gave_up.discard(worker.claim.rank)
+    lobby.last_arrival = job.now
+    launches.note_arrival(job, worker)
     job.unreviewed = True
 
 
@@ -48,7 +50,9 @@ def leave(job: Job, worker: Worker) -> None:
 def withdraw(job: Job, worker: Worker) -> None:
     """End a join whose deadline has passed."""
     # Reviews are spaced out, so the roster may be complete. Then there is nobody to blame.
-    if (_form_if_complete(job, lobby_waits.lobby_of(job, worker))) and worker.join is None:
+    launches.note_second_launch(job)
+    launch = lobby_waits.lobby_of(job, worker)
+    if (_form_if_complete(job, launch) or _start_late(job, launch, 0)) and worker.join is None:
         return
     assert worker.join
     wait = lobby_waits.of_joiner(job, worker)
@@ -74,9 +78,10 @@ def _remember_lobby(job: Job, theirs: Launch) -> None:
 
 def review(job: Job) -> int:
     """Form a generation if one is complete. Returns how many ranks it had to look at."""
-    looked = 0
+    launches.note_second_launch(job)
+    looked = len(job.newcomers) if job.generation else 0
     for launch in job.lobbies:
-        if _form_if_complete(job, launch):
+        if _form_if_complete(job, launch) or _start_late(job, launch, job.timing.absence_grace):
             return 0
         looked += launch.world_size * roster.may_be_complete(launch, job.lobbies)
     return looked
@@ -92,10 +97,21 @@ def _form_if_complete(job: Job, launch: Launch) -> bool:
     return choice.complete
 
 
+def _start_late(job: Job, launch: Launch, grace: float) -> bool:
+    """Start a launch without its absent ranks, if none has come for `grace` seconds."""
+    if not late_start.is_possible(job, launch):
+        return False
+    job.unreviewed = True  # The end of the grace comes without any message.
+    is_due = job.now >= job.lobbies[launch].last_arrival + grace
+    if workers := late_start.choose(job, launch) if is_due else ():
+        form(job, launch, list(workers))
+    return bool(workers)
+
+
 def announce(job: Job, worker: Worker, generation: Generation, request: int) -> None:
     stored, seat = generation.roster, (worker.claim.rank, worker.claim.world_size)
     head = request, stored.id, stored.number, stored.store_address, stored.recovered
-    job.send(worker, Joined(*head, *seat, generation.elastic))
+    job.send(worker, Joined(*head, *seat, generation.elastic, stored.origin))
 
 
 def dismiss(job: Job, worker: Worker, hello: Hello) -> None:
@@ -128,7 +144,7 @@ def _went_on_without(latest: Roster, hello: Hello) -> bool:
 def form(job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Worker] = ()) -> None:
     """Start the next generation. `workers` are in the order of their new ranks."""
     old = job.generation
-    continued = old if old and old.elastic and any(w.generation for w in workers) else None
+    continued = old if any(worker.generation for worker in workers) else None
     formed = _roster(job, launch, workers, left_over, continued)
     for worker in left_over:
         leave(job, worker)
@@ -142,14 +158,14 @@ def form(job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Wo
     job.write(formed)
     job.write(Activity(True, job.now))
     _note_formed(job, formed, workers, len(continued.seats if continued else workers))
-    generation = job.generation = Generation(formed, workers, elastic=continued is not None)
-    generation.release = launch.release
+    generation = job.generation = Generation(formed, workers, release=launch.release)
+    generation.elastic = continued.elastic if continued else any(w.terms for w in workers)
+    job.unreviewed = True  # Spares may adopt it.
     # Usually the whole lobby gets a seat, and then a huge one is not emptied claim by claim.
     lobby = job.lobbies.get(launch)
     all_seated = lobby is not None and _seats_all(lobby, workers)
     if all_seated:
         del job.lobbies[launch]
-        job.unreviewed = True
     for rank, worker in enumerate(workers):
         join = worker.join or worker.offer
         assert join
@@ -163,6 +179,8 @@ def form(job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Wo
         job.newcomers.pop(worker.id, None)
         worker.claim = worker.claim.seated(rank, len(workers))
         worker.generation, worker.groups, worker.failed = generation, {}, None
+        if not worker.stage.is_parked:
+            worker.on_probation, worker.since = formed.recovered, job.now
         worker.stage, worker.offer = Stage.STARTING, None
         announce(job, worker, generation, join.request)
     job.newcomers = dict(job.newcomers)  # An emptied table keeps its size.
@@ -185,7 +203,7 @@ def _roster(
     left_over: Sequence[Worker],
     continued: Generation | None,
 ) -> Roster:
-    """`continued` is the elastic generation that this one follows, if it does."""
+    """`continued` is the generation that some of the workers come from, if any do."""
     number = job.generation_number + 1
     ids = tuple(worker.id for worker in workers)
     hosts = tuple(worker.claim.host for worker in workers)
@@ -195,6 +213,7 @@ def _roster(
     digest = hashlib.sha256(struct.pack(f"<dQ{len(ids)}Q", job.now, number, *ids))
     first = workers[0].join or workers[0].offer
     assert first
+    size = continued.roster.launch_size if continued else launch.world_size
     formed = Roster(
         digest.hexdigest()[:16],
         number,
@@ -205,15 +224,16 @@ def _roster(
         pids,
         launch.run_id,
         launch.launch_id,
+        shrunk_from=size if len(workers) < size else 0,
+        first_generation=continued.roster.origin.generation if continued else "",
     )
-    if continued is None:
+    if continued is None or not continued.elastic:
         return formed
-    size, seated = continued.roster.launch_size, set(ids)
+    seated = set(ids)
     earlier = [id_ for id_ in continued.roster.left_over if id_ not in seated]
     return replace(
         formed,
         recovered=True,
-        shrunk_from=size if len(workers) < size else 0,
         left_over=(*earlier, *(worker.id for worker in left_over))[-size:],
     )
 

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from meshkeeper_proto.protocol.messages import Broken, Claim, Crash, Hello, Outlook, Phase, Report
+from meshkeeper_proto.protocol.messages import (
+    DISMISSED,
+    Broken,
+    Claim,
+    Crash,
+    Failure,
+    Hello,
+    Origin,
+    Phase,
+    Report,
+)
 
 from ..durable import EVICTED_WORKER, UNKNOWN_WORKER, Activity, DropPins, Roster
 from ..events import Event, EventKind
@@ -10,7 +20,7 @@ from ..facts.lifecycle import Change, Presence, Stage
 from ..groups import grants, waits
 from ..state import Generation, Job, Stream, Worker
 from ..wording import errors
-from . import joining, recovery, resizing, spares
+from . import growth, joining, recovery, spares
 
 CROWD = 1024
 """More returning workers than this can't all be heard at once."""
@@ -61,7 +71,7 @@ def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Worker |
     seat = worker.claim.rank, worker.claim.world_size
     worker.claim = hello.claim.seated(*seat) if generation else hello.claim
     worker.epoch, worker.stream, worker.terms = hello.epoch, stream, hello.terms
-    worker.beacon = hello.beacon
+    worker.beacon, worker.origin = hello.beacon, hello.origin or worker.origin
     if worker.presence is Presence.LOST:
         job.note(EventKind.RETURNED, worker=hello.claim)
     worker.presence, worker.stage = worker.presence.after(Change.HELLO), Stage.of(hello)
@@ -73,7 +83,7 @@ def on_hello(job: Job, stream: Stream, worker_id: int, hello: Hello) -> Worker |
             worker.offer = hello.join if hello.claim.spare else None
             return None
         job.newcomers[worker_id] = worker
-        # Where the store has lost a job, its survivors can still form a generation afresh.
+        # Where the store has lost a job, survivors that called recover() can still form it afresh.
         replaced = latest is not None and latest.number >= hello.generation_number
         if hello.generation and (replaced or not hello.parked):
             joining.dismiss(job, worker, hello)
@@ -157,14 +167,14 @@ def review(job: Job, generation: Generation) -> int:
         lost = [rank for rank in gone if gone[rank].presence is Presence.LOST]
         job.generation, job.recent_waits = None, {}
         troubled = sorted({*lost, *generation.crashed})
-        job.note(EventKind.ENDED if troubled else EventKind.FINISHED, troubled)
+        # Only the vote at the end of an attempt finishes an elastic job, and not a clean exit.
+        is_finished = not troubled and (generation.finished or not generation.elastic)
+        job.note(EventKind.FINISHED if is_finished else EventKind.ENDED, troubled)
         job.write(Activity(False, job.now))
-        # Workers that were only lost may be running still, or be restarted.
-        outlook = Outlook.NOT_RUNNING if troubled else Outlook.FINISHED
-        spares.on_end(job, generation, Outlook.FAILED if generation.crashed else outlook)
+        spares.on_end(job, generation, may_return=bool(lost) and not generation.crashed)
         for seat in generation.seats:
             seat.leave_generation()
-    elif generation.roster.store_address and generation.broken is None:
+    elif recovery.is_possible(generation) and generation.broken is None:
         _check_default_group(job, generation)
     return len(gone)
 
@@ -183,25 +193,40 @@ def _was_left_over(latest: Roster, worker_id: int, hello: Hello) -> bool:
 
 
 def _is_ahead_of_the_store(job: Job, hello: Hello) -> bool:
-    """Whether a worker runs in a generation that is newer than the backup that the store is from.
-
-    A job of which nothing at all is stored stays unknown, so that its backup can still come.
-    """
+    """Whether a worker is in a newer generation than the store, which is a backup or is empty."""
     latest = job.record.roster
-    return (
-        job.record.activity is not None
-        and not hello.parked
-        and hello.generation_number > (latest.number if latest else 0)
-        and not (job.generation and any(seat.stream for seat in job.generation.seats))
-    )
+    if hello.generation_number <= (latest.number if latest else 0):
+        return False
+    if latest and job.generation and any(seat.stream for seat in job.generation.seats):
+        # A worker that had been replaced long ago may have been the first to come.
+        origin = hello.origin.generation if hello.terms and hello.origin else None
+        return origin == latest.origin.generation
+    # Any other job of which nothing is stored stays unknown, so that its backup can still come.
+    # An elastic job can't wait for that: it needs its seats to use spares, or to shrink.
+    return hello.terms is not None or (job.record.activity is not None and not hello.parked)
 
 
 def _resume(job: Job, hello: Hello) -> None:
     """Take up a generation on one worker's word. The others prove their seats by its id."""
+    for seat in job.generation.seats if job.generation else ():
+        error = errors.dismissed(seat.claim, hello.generation_number, should_exit=True)
+        job.send(seat, Failure(DISMISSED, error))
+        _detach(job, seat)
     claim, size = hello.claim, hello.claim.world_size
-    unknown = (UNKNOWN_WORKER,) * size, ("unknown",) * size, (0,) * size
-    ids = claim.run_id, claim.launch_id
-    roster = Roster(hello.generation, hello.generation_number, "", False, *unknown, *ids)
+    origin = hello.origin or Origin("", size, claim.run_id, claim.launch_id)
+    roster = Roster(
+        hello.generation,
+        hello.generation_number,
+        store_address="",
+        recovered=False,
+        workers=(UNKNOWN_WORKER,) * size,
+        hosts=("unknown",) * size,
+        pids=(0,) * size,
+        run_id=origin.run_id,
+        launch_id=origin.launch_id,
+        shrunk_from=origin.world_size if origin.world_size > size else 0,
+        first_generation=origin.generation,
+    )
     for write in (DropPins(), roster, Activity(True, job.now)):
         job.write(write)
     job.note(EventKind.ADOPTED)
@@ -218,7 +243,7 @@ def _find(job: Job, worker_id: int, hello: Hello) -> Worker:
             seat.id = worker_id
             return seat
     known = job.newcomers.get(worker_id) or job.spares.get(worker_id)
-    return known or Worker(worker_id, hello.claim, job, Presence.CONNECTED)
+    return known or Worker(worker_id, hello.claim, job, Presence.CONNECTED, since=job.now)
 
 
 def _listed_rank(roster: Roster, worker_id: int, hello: Hello) -> int | None:
@@ -243,13 +268,21 @@ def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -
     told = hello.generation == generation.roster.id
     if not told:  # What it says of its stage is about the generation before.
         worker.stage = Stage.STARTING
+    is_new = worker.on_probation or (generation.roster.recovered and not hello.generation)
+    worker.on_probation = hello.on_probation or (is_new and not worker.stage.has_stood)
+    job.unreviewed |= bool(job.spares)  # They may have been waiting to hear from this launch.
     if worker.terms:
         job.unreviewed |= not generation.elastic
         generation.elastic = True
-        if worker.terms.finished:
-            spares.on_finished(job, generation)
+    if worker.terms and worker.terms.finished and not generation.finished:
+        # One rank's last vote has passed, so all ranks got there, even if theirs then failed.
+        generation.finished = True
+        spares.tell_outcome(job, generation, generation.gone.values())
+    has_failed = worker.terms is not None and worker.terms.failed
+    if told and (has_failed or (worker.stage.is_parked and not worker.stage.has_stood)):
+        generation.first_to_fail = generation.first_to_fail or worker
     if worker.stage.is_parked:
-        spares.tell_if_finished(job, generation, worker)
+        spares.tell_outcome(job, generation, [worker])
         generation.gone[rank] = worker
         if worker.stage.is_recovering:
             recovery.begin(job, generation)
@@ -260,7 +293,7 @@ def _take_seat(job: Job, generation: Generation, worker: Worker, hello: Hello) -
         on_report(job, generation, worker, hello.report)
     _tell_broken(job, generation, worker)
     recovery.tell(job, generation, worker)
-    resizing.tell(job, generation, worker)
+    growth.tell(job, generation, worker)
 
 
 def _tell_broken(job: Job, generation: Generation, worker: Worker) -> None:

@@ -16,6 +16,11 @@ from ..state import Generation, Group, Job, Recovery, Worker
 _UNBALANCED_SECONDS = 0.5
 
 
+def is_possible(generation: Generation) -> bool:
+    """Workers can recover only if the clients have made the default group."""
+    return generation.elastic or bool(generation.roster.store_address)
+
+
 def begin(job: Job, generation: Generation) -> None:
     if generation.recovery is None:
         generation.recovery = Recovery(job.now)

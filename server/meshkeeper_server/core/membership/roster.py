@@ -46,6 +46,8 @@ def choose(
     contested: list[tuple[Worker, Worker]] = []
     for rank in range(launch.world_size):
         claimants = own.get(rank) or adoptable.get(rank)
+        if claimants and lobbies[launch].survivors:
+            claimants = [worker for worker in claimants if not worker.awaits_turn]
         if not claimants:
             unclaimed.append(rank)
             continue

@@ -8,39 +8,14 @@ as few as possible are moved, and those that are moved keep their place within a
 from __future__ import annotations
 
 import enum
-import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from meshkeeper_proto.model.mesh import Mesh
+from meshkeeper_proto.model.slices import Slices
 
-from ..state import Worker
-
-
-@dataclass(frozen=True, slots=True)
-class Slices:
-    """How a mesh divides along its -1 dim."""
-
-    outer: int
-    """The product of the sizes before that dim."""
-    inner: int
-
-    @staticmethod
-    def of(mesh: Mesh | None) -> Slices | None:
-        if mesh is None or mesh.ranks is not None or -1 not in mesh.shape:
-            return None
-        at = mesh.shape.index(-1)
-        return Slices(math.prod(mesh.shape[:at]), math.prod(mesh.shape[at + 1 :]))
-
-    @property
-    def size(self) -> int:
-        return self.outer * self.inner
-
-    def place(self, rank: int, world_size: int) -> int:
-        """A rank's place within its slice."""
-        return rank // (world_size // self.outer) * self.inner + rank % self.inner
+from ..state import Job, Worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +25,12 @@ class Candidates:
     replacements: Sequence[Worker]
     """Newcomers that claim a lost rank, and can take no other."""
     spares: Sequence[Worker]
+    """In the order in which they are to be used."""
     world_size: int
     launch_size: int
     slices: Slices | None
     waited: float
-    """For how long the survivors have."""
+    """For how many seconds the survivors have waited."""
     may_grow: bool
 
 
@@ -63,7 +39,7 @@ class Reason(enum.Enum):
     SHRUNK = enum.auto()
     GROWN = enum.auto()
     GROWTH_FAILED = enum.auto()
-    """The larger generation could not be built, so the job goes back to its old size."""
+    """The larger generation failed before its first commit, so the job goes back to its size."""
     # With each of the rest, there is no roster yet.
     AWAITS_REPLACEMENTS = enum.auto()
     CLAIMS_OUTDATED = enum.auto()
@@ -77,8 +53,13 @@ class Seating:
     reason: Reason
     workers: Sequence[Worker] = ()
     """By their new rank."""
-    left_over: Sequence[Worker] = ()
-    """Survivors without one."""
+
+
+def slices_of(job: Job, workers: Iterable[Worker]) -> Slices | None:
+    """The slices of the job's default mesh, which its workers know even if the store doesn't."""
+    stored = job.record.pins.get(job.name) or job.record.meshes.get(job.name)
+    reported = (worker.terms.slices for worker in workers if worker.terms)
+    return next(filter(None, reported), None) or Slices.of(stored.mesh if stored else None)
 
 
 def choose(candidates: Candidates) -> Seating:
@@ -92,22 +73,25 @@ def _size(c: Candidates) -> tuple[Reason, int]:
     # However many the ranks are, their terms are of a few kinds.
     terms = list(filter(None, {worker.terms for worker in c.survivors}))
     came = len(c.survivors) + len(c.replacements) + len(c.spares)
-    most = min(came - came % c.slices.size if c.slices else came, c.launch_size)
+    unit = c.slices.size if c.slices else 1
+    most = min(came - came % unit, c.launch_size)
     last_built = max((t.built_size for t in terms), default=0)
-    if c.slices and 0 < last_built < c.world_size and most >= last_built:
+    if c.slices and 0 < last_built < c.world_size and most >= last_built and last_built % unit == 0:
         return Reason.GROWTH_FAILED, last_built
-    if c.slices and c.may_grow and most > c.world_size:
+    may_grow = c.may_grow and not any(t.forbids_growth for t in terms)
+    if c.slices and may_grow and most > c.world_size:
         return Reason.GROWN, most
-    if came >= c.world_size:
+    # A job that started without some ranks may have had half a slice.
+    if came >= c.world_size and (c.world_size % unit == 0 or c.world_size == c.launch_size):
         return Reason.FILLED, c.world_size
     # Where ranks passed different arguments to `attempts`, the most careful counts.
     if not terms or any(t.shrink_after is None or c.waited < t.shrink_after for t in terms):
         return Reason.AWAITS_REPLACEMENTS, 0
     if c.slices is None:
         return Reason.NO_SLICES, 0
-    if most < max(t.min_world_size for t in terms):
+    if most < max(1, *(t.min_world_size for t in terms)):
         return Reason.BELOW_MINIMUM, 0
-    return Reason.SHRUNK, most
+    return Reason.SHRUNK, min(most, c.world_size - c.world_size % unit)
 
 
 def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
@@ -134,11 +118,8 @@ def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
             if movers := to_move.get(slices.place(rank, size)):
                 seats[rank] = movers.popleft()
         unseated += sorted(chain.from_iterable(to_move.values()), key=lambda w: w.claim.rank)
-    # The spares of one host get neighbouring ranks, as those of a launch have.
-    by_host = sorted(c.spares, key=lambda w: (w.claim.host, w.claim.pid))
-    rest = chain(unseated, by_host)
-    seated = tuple(seats.get(rank) or next(rest) for rank in range(size))
-    return Seating(reason, seated, [w for w in rest if not w.claim.spare])
+    rest = chain(unseated, c.spares)
+    return Seating(reason, tuple(seats.get(rank) or next(rest) for rank in range(size)))
 
 
 def _has_state(worker: Worker) -> bool:

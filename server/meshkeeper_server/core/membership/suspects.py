@@ -25,7 +25,7 @@ def wanted(job: Job, generation: Generation, seat: Worker) -> bool:
     """Whether giving the rank up would help. Otherwise a debugger's pause could end a job."""
     ids = generation.roster.run_id, generation.roster.launch_id
     return (generation.elastic and not generation.finished) or any(
-        seat.claim.rank in lobby.claims
+        any(not worker.awaits_turn for worker in lobby.claims.get(seat.claim.rank, ()))
         and launch.world_size == len(generation.seats)
         and (launch.run_id, launch.launch_id) in (ids, ("", ""))
         for launch, lobby in job.lobbies.items()
@@ -48,7 +48,10 @@ def on_confirm(job: Job, generation: Generation, confirm: Confirm) -> None:
 
 def review(job: Job, generation: Generation) -> int:
     """Ask the next round of witnesses. Returns how many ranks it had to look at."""
-    if generation.recovery or not generation.roster.store_address:  # Nobody can call recover().
+    if generation.recovery or not recovery.is_possible(generation):
+        return 0
+    if _has_left_early(generation):
+        recovery.begin(job, generation)
         return 0
     suspects: list[Worker] = []
     for rank in itertools.chain(generation.disconnected, generation.gone):
@@ -64,6 +67,16 @@ def review(job: Job, generation: Generation) -> int:
                 for seat in suspects:
                     job.send(witness, _question(generation, seat, witness))
     return len(generation.disconnected) + len(generation.gone)
+
+
+def _has_left_early(generation: Generation) -> bool:
+    """An attempt can't end without a rank that has left, so that needs no witness."""
+    return (
+        generation.elastic
+        and not generation.finished
+        and any(seat.presence is Presence.LEFT for seat in generation.gone.values())
+        and any(seat.alive for seat in generation.seats)
+    )
 
 
 def _is_suspect(job: Job, generation: Generation, seat: Worker) -> bool:

@@ -122,7 +122,7 @@ def test_shrinking_moves_one_worker_and_growing_moves_none(story):
 
     restarted = Elastic(story, 1, 6, None)
     restarted.join()
-    story.wait(0.1)
+    story.wait(3.1)
     assert restarted.outlook() is m.Outlook.RUNNING
     restarted.offer()
     story.wait(0.1)
