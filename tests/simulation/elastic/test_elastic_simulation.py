@@ -4,7 +4,10 @@ from itertools import pairwise
 
 import pytest
 
-from meshkeeper_server.core.membership import seating, spares, suspects
+from meshkeeper_proto.protocol.messages import Outlook
+from meshkeeper_server.core.membership import launches, seating, spares
+from meshkeeper_server.core.state import Backoff
+from tests.simulation.elastic import scenarios
 from tests.simulation.elastic.world import simulate
 from tests.simulation.events import Violation
 
@@ -22,25 +25,92 @@ def _impatient(candidates, choose=seating.choose):
     return choose(replace(candidates, waited=1e9))
 
 
-# For each rule: what is replaced and by what, and the violation that must follow.
+def _any_spare(spare, job):
+    latest = job.record.roster
+    return latest and launches.may_adopt(spare, latest.run_id, spare.claim.release)
+
+
+def _finish_if_all_left(job, generation, may_return, on_end=spares.on_end):
+    generation.finished |= not may_return
+    on_end(job, generation, may_return)
+
+
+def _nothing(*arguments):
+    return ()
+
+
+# For each rule: the scenario that needs it, what is replaced and by what, and the violation that
+# must follow.
 RULES = {
-    "waiting before shrinking": (seating, "choose", _impatient, "shrank too soon"),
-    "keeping a place in the slice": (seating.Slices, "place", lambda *_: 0, "last copy"),
-    "a spare's run id": (spares, "_may_join", lambda *_: True, "a foreign spare"),
-    "taking in latecomers": (spares, "take_in_latecomers", lambda *_: (), "got Dup|got Miss"),
-    "telling spares of the end": (spares, "_outlook", lambda *_: 2, "waits on"),
-    "asking peers": (suspects, "wanted", lambda *_: False, "never finished|got "),
+    "waiting before shrinking": ("plain", "seating.choose", _impatient, "shrank too soon"),
+    "keeping a place in the slice": ("plain", "seating.Slices.place", lambda *_: 0, "last copy"),
+    "a spare's run id": ("plain", "launches.may_adopt", lambda *_: True, "a stranger"),
+    "taking in latecomers": ("plain", "spares.take_in_latecomers", _nothing, "got Dup|got Miss"),
+    "telling spares of the end": (
+        "plain",
+        "spares._outlook",
+        lambda *_, **__: Outlook.RUNNING,
+        "waits on",
+    ),
+    "asking peers": (
+        "plain",
+        "suspects.wanted",
+        _nothing,
+        "never finished|has failed or was stopped",
+    ),
+    "a spare's launch": ("stale_spare", "launches.belongs_to", _any_spare, "a stranger"),
+    "keeping a launch whole": (
+        "waiting_launch",
+        "launches.note_second_launch",
+        _nothing,
+        "a stranger",
+    ),
+    "no job of spares alone": ("holders_lost", "resizing._has_no_state", _nothing, "started over"),
+    "no finish without the vote": (
+        "stopped",
+        "spares.on_end",
+        _finish_if_all_left,
+        "though training didn't",
+    ),
+    "backing off from a spare": (
+        "unreachable_spare",
+        "backoff.blame",
+        _nothing,
+        "got (Missing|RankLost)",
+    ),
+    "backing off from growth": (
+        "raising_spare",
+        "backoff._add_failure",
+        lambda *_: Backoff(),
+        "a bad spare was seated",
+    ),
+    "replacing a hung rank": ("hung_rank", "resizing._is_overdue", _nothing, "got MissingRanks"),
+    "giving way": ("failing_rank", "backoff.should_give_way", _nothing, "gave up after 11"),
+    "resuming without a store": (
+        "wiped_store",
+        "presence._is_ahead_of_the_store",
+        _nothing,
+        "no record of",
+    ),
+    "starting without a rank": (
+        "absent_rank",
+        "late_start.is_possible",
+        _nothing,
+        "got MissingRanks",
+    ),
 }
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_removing_a_rule_is_caught(monkeypatch, rule):
-    owner, name, replacement, symptom = RULES[rule]
-    monkeypatch.setattr(owner, name, replacement)
-    for seed in range(300):
+    scenario, name, replacement, symptom = RULES[rule]
+    monkeypatch.setattr(f"meshkeeper_server.core.membership.{name}", replacement)
+    seen = set()
+    for seed in range(100):
         try:
-            simulate(seed)
+            simulate(seed, scenario=getattr(scenarios, scenario))
         except Violation as violation:
             if re.search(symptom, str(violation)):
                 return
-    pytest.fail(f"no schedule showed: {symptom}")
+            seen.add(str(violation)[:200])
+    pytest.fail(f"no schedule showed {symptom!r}, only {sorted(seen)[:5]}")

@@ -1,0 +1,86 @@
+"""What is special about a schedule, beside its random mishaps. Each function sets one up."""
+
+
+def plain(world):
+    world.launch()
+
+
+def stale_spare(world):
+    """An earlier launch is killed, and its spare, which has no id, lives on."""
+    earlier = [world.start(rank, "earlier", run_id="") for rank in range(world.plan.size)]
+    world.start(None, "earlier", run_id="")
+    for worker in earlier:
+        world.clock.at(6, worker.kill)
+    world.clock.at(6 + world.random.choice((0.01, 1, 5, 20)), world.launch)
+
+
+def waiting_launch(world):
+    """Neither launch has an id, and the second has all its ranks before the first mishap."""
+    world.run_id = ""
+    world.launch(spares=2)
+    for rank in range(world.plan.size):
+        world.clock.at(3, world.start, rank, "next")
+
+
+def raising_spare(world):
+    """It raises in its set-up, and is restarted again and again."""
+    world.launch(spares=0)
+    world.start(None, defect="raises")
+
+
+def unreachable_spare(world):
+    """It reaches the coordinator and no peer, and comes before any good spare."""
+    world.start(None, defect="unreachable")
+    world.launch()
+
+
+def hung_rank(world):
+    _spoil_a_rank(world, "hangs")
+
+
+def failing_rank(world):
+    """One rank's device fails in every attempt."""
+    _spoil_a_rank(world, "fails")
+
+
+def _spoil_a_rank(world, defect):
+    ranks = world.launch(spares=world.plan.shrink_after is None or world.plan.min_world_size > 1)
+    world.disturbed = True
+    world.clock.at(
+        world.random.uniform(4, 30), setattr, world.random.choice(ranks), "defect", defect
+    )
+
+
+def wiped_store(world):
+    world.launch()
+    world.clock.at(4.5, world.leader.wipe)
+
+
+def absent_rank(world):
+    plan = world.plan
+    can_shrink = plan.shrink_after is not None and plan.min_world_size == 1
+    world.joins_in_loop = can_shrink and world.random.random() < 0.7
+    world.launch(spares=not world.joins_in_loop, absent=world.random.randrange(plan.size), calm=40)
+
+
+def stopped(world):
+    """Every rank handles SIGTERM, and exits with 0."""
+    ranks = world.launch(spares=2, calm=None)
+    world.clock.at(10, world.doom)
+    for worker in ranks:
+        world.clock.at(10, worker.stop)
+
+
+def holders_lost(world):
+    """All ranks but one die, and that one dies as the spares are seated."""
+    *first, last = world.launch(spares=world.plan.size, calm=None)
+    world.clock.at(10, world.doom)
+    world.ambush = last
+    for worker in first:
+        world.clock.at(10, worker.kill)
+
+
+ALL = (
+    *(plain, plain, plain, stale_spare, waiting_launch, raising_spare, unreachable_spare),
+    *(hung_rank, failing_rank, wiped_store, absent_rank, stopped, holders_lost),
+)
