@@ -5,14 +5,23 @@ import signal
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from tests.client.kit import device, join, tensor, total
+from tests.support.servers import Server
 from tests.support.waiting import wait_until
 
 SPARE = {"MESHKEEPER_SPARE": 1, "RANK": None, "WORLD_SIZE": None}
 CLOSED = "[gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+
+
+@pytest.fixture
+def impatient_server(tmp_path):
+    """It waits 5 s for ranks that are absent, and not 15 s."""
+    with Server(tmp_path / "server", "--reconnect-grace", "1s") as running:
+        yield running
 
 
 @dataclass
@@ -27,6 +36,8 @@ class Trainer:
     steps: int = 6
     tp: int = 2
     length: int = 3
+    arguments: dict = field(default_factory=dict)
+    """The client's."""
     starts: list = field(default_factory=list)
     """For each attempt: the rank, the world's size, and the restored step or None."""
     history: list | None = None
@@ -36,7 +47,7 @@ class Trainer:
     """The last step whose commit returned here."""
 
     def run(self, **terms):
-        with join() as self.client:
+        with join(**self.arguments) as self.client:
             self.me.signal(f"known-{os.getpid()}")
             return self.loop(**terms)
 
@@ -130,9 +141,9 @@ def dying(victims, when="step", at_step=3):
     return at
 
 
-def start_spares(ranks, function, count=1):
+def start_spares(ranks, function, count=1, env=None):
     """Returns once the coordinator knows them."""
-    launch = ranks.start(function, count, env=SPARE)
+    launch = ranks.start(function, count, env={**SPARE, **(env or {})})
     for number in range(count):
         ranks.wait_for(f"known-{launch.pid(number)}")
     return launch
