@@ -19,7 +19,7 @@ class Tag:
     identity: Identity
     name: str
     mesh: str = field(default="", compare=False)
-    """With `site`, of the first request for the group. They are only for people to read."""
+    """`mesh` and `site` come from the first request for the group, and are only for display."""
     site: str = field(default="", compare=False)
 
 
@@ -40,7 +40,7 @@ class Roster:
     left_over: tuple[int, ...] = ()
     """The ids of survivors that were left without a rank, and may not have heard of it."""
     first_generation: str = ""
-    """The id of its launch's first generation, if that is an earlier one."""
+    """The id of the launch's first generation. It is empty in that generation itself."""
 
     @property
     def launch_size(self) -> int:
@@ -55,7 +55,7 @@ class Roster:
     def stored_size(self) -> int:
         return 100 + 13 * len(self.workers) + sum(map(len, self.hosts))
 
-    # Each spare's Hello asks these, and a search of the lists would grow with the job.
+    # Each spare's Hello looks its id up, and a search of the lists would grow with the job.
 
     @cached_property
     def ranks_by_id(self) -> dict[int, int]:
@@ -93,10 +93,10 @@ class Pin:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Of a job's timeline. `TimelineEntry` in `v1/meshkeeper.proto` documents most fields."""
+    """An entry of a job's timeline. The API's `TimelineEntry` documents most of the fields."""
 
     number: int
-    """How many entries came before it."""
+    """How many entries came before this one."""
     serial: int
     at: float
     kind: str
@@ -117,10 +117,10 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class LinkRecord:
-    """Each of a link's jobs has a copy."""
+    """A link as it is stored. Each of the link's jobs has a copy."""
 
     definition: LinkDefinition
-    """That of the latest instance."""
+    """The definition of the latest instance."""
     tag: str
     instances: int
 
@@ -170,17 +170,17 @@ class JobRecord:
     meshes: dict[str, MeshVersion] = field(default_factory=dict)
     pins: dict[str, MeshVersion] = field(default_factory=dict)
     tags: dict[str, Tag] = field(default_factory=dict)
-    """By the identity's key."""
+    """The tag of each group, by the key of the group's identity."""
     links: dict[str, LinkRecord] = field(default_factory=dict)
-    """By the definition's key."""
+    """The job's links, by the keys of their definitions."""
     roster: Roster | None = None
     activity: Activity | None = None
     """None while nothing is stored for the job."""
     timeline: dict[int, Entry] = field(default_factory=dict)
-    """By place."""
+    """The latest entries, by their places in the ring."""
     newest_entry: Entry | None = None
     templates: dict[str, MeshVersion] = field(default_factory=dict)
-    """Only in the record `TEMPLATES`, which has nothing else."""
+    """Only the record named `TEMPLATES` has templates, and it has nothing else."""
     size: int = field(default=0, compare=False)
     """About how many bytes a job takes in the store."""
 
@@ -230,7 +230,7 @@ class JobRecord:
 
 
 def size_of(value: Stored | None) -> int:
-    """About how many bytes it takes in the store, with its key. Encoding it would cost far more."""
+    """Estimate the bytes of a value and its key in the store. Encoding would cost far more."""
     match value:
         case None:
             return 0

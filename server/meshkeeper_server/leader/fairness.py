@@ -27,7 +27,7 @@ _LONGEST_REST_SECONDS = 0.05
 
 
 async def with_pauses(steps: Generator[int, None, Value], budget: int, pause: float) -> Value:
-    """For work that only reads, and so need not queue behind its job's messages."""
+    """Run the search for a hang, and sleep for `pause` whenever its steps have cost `budget`."""
     spent = 0
     try:
         while True:

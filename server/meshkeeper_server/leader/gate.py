@@ -19,7 +19,7 @@ from ..core.durable import Write
 from ..core.state import Send, Stream
 
 Waiter = Callable[[MeshkeeperError | None], None]
-"""Is called once: with None when the writes are durable, or with why they never will be."""
+"""A waiter is called once: with None when the writes are durable, or with why they failed."""
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ Reading = Future[Any]
 _LONG_BYTES = 32 << 10
 """A message that is longer may take more than a few milliseconds to read."""
 _BEHIND_SECONDS = 0.5
-_NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
+_KINDS_THAT_NEED_A_SEAT = ("acquire", "mesh", "report", "progress")
 
 # There is one thread, since each further one would take its share of the GIL from the event loop.
 _costly_reads = ThreadPoolExecutor(1, "costly-reads")
@@ -165,7 +165,7 @@ def _is_worth_reading(stream: WorkStream, envelope: pb.WorkerMessage) -> bool:
     worker = stream.workers.get(envelope.worker)
     if worker is None and kind in ("acquire", "mesh"):
         raise errors.not_joined()
-    return worker is not None and (worker.generation is not None or kind not in _NEED_A_SEAT)
+    return worker is not None and bool(worker.generation or kind not in _KINDS_THAT_NEED_A_SEAT)
 
 
 def _job_of(stream: WorkStream, data: bytes) -> str:

@@ -3,7 +3,7 @@
 Having standbys probe the leader would not do: they may reach it while workers don't, and one that
 is itself cut off would depose a healthy leader. So the evidence is the clients' own. The leader
 steps down only when it serves nobody, which costs nobody anything, and only for a standby that
-clients keep coming to. That one then has clients, and so it stays.
+clients keep coming to. The new leader then has clients, and so it stays.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from ..store.base import Store
 
-# Checks in a row that must find no client. They outlast a standby's offer that a client caused
-# who then did reach the leader.
+# This many checks in a row must find no client. A client may cause a standby's offer and then reach
+# the leader after all, so the checks take longer than such an offer lasts.
 QUIET_CHECKS = 8
 CHECK_SECONDS = 1.0
 
@@ -28,7 +28,7 @@ class Calls:
 
 
 async def give_way_when_cut_off(store: Store, calls: Calls) -> None:
-    """Run it for the length of a term."""
+    """Runs for the length of a term, and offers to step down whenever no client is calling."""
     quiet = 0
     while True:
         ended = calls.ended

@@ -19,7 +19,7 @@ _QUEUED_PER_STREAM = 4096
 _QUEUED_PER_WORKER = 64
 _WAVE_STREAMS = 128
 _WAVE_SECONDS = 0.5
-_GATHER_SECONDS = 3.0
+_HOLD_SECONDS = 3.0
 
 
 class WorkStream(Stream):
@@ -36,7 +36,7 @@ class WorkStream(Stream):
         self._writer: asyncio.Task[None] | None = None
 
     def send(self, send: Send) -> None:
-        """Queue it for `flush`. Never blocks: a client that stops reading loses its stream."""
+        """Queue an answer for `flush`, without blocking. A client that stops reading is cut off."""
         if self.ended.done():
             return
         self._queue.append(send)
@@ -45,7 +45,7 @@ class WorkStream(Stream):
 
     @property
     def has_grants_to_come(self) -> bool:
-        """Whether it has only the first grants of requests, whose job is still being read."""
+        """Whether only grants are queued, and more will follow once their job's backlog is read."""
         awaits = any(worker.request and worker.job.is_behind for worker in self.workers.values())
         return awaits and all(isinstance(message, Grants) for _, _, message in self._queue)
 
@@ -89,21 +89,21 @@ class Pacer:
     def __init__(self) -> None:
         self._due: deque[WorkStream] = deque()
         self._has_due = asyncio.Event()
-        self._gathering: dict[WorkStream, None] = {}
-        self._gather_until = 0.0
+        self._held_back: dict[WorkStream, None] = {}
+        self._hold_until = 0.0
 
-    def gather(self, streams: dict[WorkStream, None], now: float) -> None:
-        """For a job that is behind. Its answers come one by one, and a write for each is dear."""
-        if not self._gathering:
-            self._gather_until = now + _GATHER_SECONDS
-        self._gathering |= streams
+    def hold_back(self, streams: dict[WorkStream, None], now: float) -> None:
+        """Delay the answers of a job with a backlog, so that many of them share each write."""
+        if not self._held_back:
+            self._hold_until = now + _HOLD_SECONDS
+        self._held_back |= streams
 
     def on_tick(self, now: float, any_behind: bool) -> None:
-        if now >= self._gather_until or not any_behind:
+        if now >= self._hold_until or not any_behind:
             # A mesh's dims are granted in waves, each of which reaches every stream.
-            gathered, self._gather_until = self._gathering, now + _GATHER_SECONDS
-            self._gathering = {stream: None for stream in gathered if stream.has_grants_to_come}
-            self.flush([stream for stream in gathered if stream not in self._gathering])
+            held, self._hold_until = self._held_back, now + _HOLD_SECONDS
+            self._held_back = {stream: None for stream in held if stream.has_grants_to_come}
+            self.flush([stream for stream in held if stream not in self._held_back])
 
     def flush(self, streams: Collection[WorkStream]) -> None:
         if len(streams) > _WAVE_STREAMS:

@@ -47,13 +47,13 @@ class Term:
         self._gate = CommitGate(self._deliver)
         self._has_writes = asyncio.Event()
         self._flush_due = False
-        self._over: CoordinatorUnavailableError | None = None
+        self._end_error: CoordinatorUnavailableError | None = None
 
     @classmethod
     async def start(
         cls, store: Store, metrics: Metrics, timing: Timing, meshes: Sequence[Mesh] = ()
     ) -> Term:
-        """`meshes` are applied before any request is heard."""
+        """Load the store, and apply `meshes` before any request is handled."""
         jobs = await asyncio.to_thread(records.decode, await store.load())
         term = cls(store, metrics, jobs.values(), timing)
         term.core.apply(meshes, term.now())
@@ -73,25 +73,25 @@ class Term:
             for task in done:
                 task.result()
         finally:
-            self._over = CoordinatorUnavailableError("this coordinator has stopped leading")
+            self._end_error = CoordinatorUnavailableError("this coordinator has stopped leading")
             for task in tasks:
                 task.cancel()
-            self._gate.fail(self._over)
+            self._gate.fail(self._end_error)
             for stream in self._streams:
-                stream.end(self._over)
+                stream.end(self._end_error)
             await asyncio.gather(*tasks, return_exceptions=True)
 
     # ---- Workers' streams
 
     def open(self, stream: WorkStream) -> None:
         self._streams.add(stream)
-        if self._over:
-            stream.end(self._over)
+        if self._end_error:
+            stream.end(self._end_error)
 
     def close(self, stream: WorkStream) -> None:
         stream.end()
         self._streams.discard(stream)
-        if not self._over:
+        if not self._end_error:
             self.intake.close(stream)
 
     # ---- Operators
@@ -105,7 +105,7 @@ class Term:
 
     async def settled(self, jobs: Container[str] | None = None) -> None:
         """Return once all that the core holds of these jobs, or of all, is durable."""
-        if self._over or not self._store.leading():
+        if self._end_error or not self._store.leading():
             raise CoordinatorUnavailableError("this coordinator has stopped leading")
         self.flush()
         outcome: asyncio.Future[MeshkeeperError | None] = asyncio.get_running_loop().create_future()
@@ -128,7 +128,7 @@ class Term:
     def flush(self) -> None:
         """Conclude the core's events so far, and queue their writes and answers."""
         self._flush_due = False
-        if self._over:
+        if self._end_error:
             return
         for job, effects in self.core.take_effects().items():
             if effects.bug:
@@ -151,7 +151,7 @@ class Term:
                 stream.send(send)
                 streams[stream] = None
             if sends and _is_behind(sends[0]):
-                self._pacer.gather(streams, self.now())
+                self._pacer.hold_back(streams, self.now())
             else:
                 self._pacer.flush(streams)
         else:
@@ -207,7 +207,7 @@ def _is_behind(send: Send) -> bool:
 
 
 def _end(streams: Iterable[Stream], reason: str) -> None:
-    """Their workers reconnect, and say again all that they hold and await."""
+    """End the streams. Each of their workers reconnects, and sends its whole state again."""
     for stream in streams:
         assert isinstance(stream, WorkStream)
         stream.end(CoordinatorUnavailableError(reason))

@@ -50,15 +50,16 @@ async def abort(context: Context, error: errors.MeshkeeperError, leader: str = "
     try:
         with quiet_if_peer_goes():
             await context.abort(code, details, tuple(metadata))
-    except grpc.aio.AbortError as aborted:  # The context keeps it, and its frames keep the context.
+    except grpc.aio.AbortError as aborted:
+        # The context keeps the error, whose frames keep the context. Break that cycle.
         asyncio.get_running_loop().call_soon(drop_frames, aborted, error)
         raise
 
 
 class TokenGate(grpc.aio.ServerInterceptor):
-    """Covers every method but the health check, which a kubelet calls without a token.
+    """Refuses a call without a known token, before any of the request is read or parsed.
 
-    It answers before any of the request is read or parsed.
+    The health check is exempt, since a kubelet calls it without a token.
     """
 
     def __init__(self, tokens: Tokens) -> None:
@@ -84,9 +85,9 @@ class TokenGate(grpc.aio.ServerInterceptor):
 
 
 class SizeGate(grpc.aio.ServerInterceptor):
-    """Covers every method whose requests gRPC would parse on the event loop, whatever their size.
+    """Refuses a query that is past its limit, before gRPC parses it on the event loop.
 
-    Those include the health check and reflection. The other methods take bytes.
+    The health check and reflection count as queries. Methods that take bytes are left alone.
     """
 
     async def intercept_service(

@@ -48,7 +48,7 @@ class Service:
         self.term: Term | None = None
         self.calls = Calls()
         self.archive_bytes = 0
-        """Of the imports under way."""
+        """The total size of the archives that are being imported."""
         self._store = store
         self._tokens = tokens
 
@@ -57,7 +57,7 @@ class Service:
             # A sidecar waits for the headers before it writes.
             await context.send_initial_metadata(())
             caller = self._caller(context)  # The token may have changed meanwhile.
-        # Outside `_call`, whose frames would take 1 KiB for as long as the stream is open.
+        # The rest runs outside `_call`, whose frames would take 1 KiB for each open stream.
         stream = WorkStream(caller.scope, context.write)
         self._tokens.watch(stream, caller)
         term.open(stream)
@@ -249,7 +249,7 @@ class Service:
 
     @asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[tuple[Term, Rights]]:
-        """Every call starts in this."""
+        """Authenticate a call, check that this coordinator leads, and turn errors into statuses."""
         self.calls.begun += 1
         try:
             caller = self._caller(context)
@@ -266,7 +266,7 @@ class Service:
 
 
 def handlers(service: Service) -> grpc.GenericRpcHandler:
-    """As the generated ones, except that messages which may be huge stay bytes for now."""
+    """Like the generated handlers, except that the methods for long messages are given bytes."""
     described = pb.DESCRIPTOR.services_by_name["Coordinator"]
     by_name = {}
     for method in described.methods:
@@ -300,7 +300,7 @@ async def _read(term: Term, stream: WorkStream, context: Context) -> None:
     try:
         while isinstance(batch := await context.read(), bytes):
             await term.intake.receive(stream, batch)
-            del batch  # Or each idle stream would keep its last one.
+            del batch  # Otherwise each idle stream would keep its last batch in memory.
     except DecodeError as error:
         drop_frames(error)
         stream.end(errors.InvalidMeshError("a message is not a WorkerBatch"))

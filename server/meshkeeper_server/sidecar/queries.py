@@ -9,7 +9,7 @@ import grpc
 from meshkeeper_proto.errors import AccessDeniedError
 from meshkeeper_proto.transport.dialing import Dialer
 
-from .upstream import Context, Ending, judge
+from .upstream import Context, Ending, explain_failure
 
 READS = (
     "ListJobs",
@@ -33,7 +33,7 @@ async def forward(dialer: Dialer, method: str, request: bytes, context: Context)
             async for answer in call(request, metadata=dialer.metadata()):
                 await context.write(answer)
         except grpc.aio.AioRpcError as error:
-            await judge(dialer, error)[0].abort(context)
+            await explain_failure(dialer, error)[0].abort(context)
 
 
 async def refuse(requests: AsyncIterator[bytes], context: Context) -> None:

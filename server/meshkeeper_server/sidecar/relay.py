@@ -23,7 +23,7 @@ from meshkeeper_proto.transport.dialing import Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 
-from .upstream import Context, Ending, judge
+from .upstream import Context, Ending, explain_failure
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ BATCH_BYTES = 1 << 20
 RETURN_SECONDS = 0.2
 ACCEPT_SECONDS = 0.5
 FLUSH_SECONDS = 2.0
-# Far less than the coordinator then takes for each rank, so a large job only gains by it.
+# A message waits this long for its neighbours'. The coordinator takes far longer for each rank.
 LINGER_SECONDS_PER_RANK = 5e-6
 SHORTEST_LINGER_SECONDS, LONGEST_LINGER_SECONDS = 0.001, 0.05
 
@@ -66,13 +66,13 @@ class _Queue(Generic[Message]):
             await self._drained.wait()
 
     async def wait(self) -> None:
-        """Until it has a message, or is closed."""
+        """Wait until the queue has a message, or is closed."""
         while not self._messages and not self._closed:
             self._filled.clear()
             await self._filled.wait()
 
     async def take(self) -> list[Message]:
-        """All that has gathered, up to one batch. Empty once the queue is closed and drained."""
+        """Take up to one batch. The batch is empty once the queue is closed and drained."""
         await self.wait()
         batch: list[Message] = []
         taken = 0
@@ -91,7 +91,7 @@ _Inbox = _Queue[pb.CoordinatorMessage]
 class _Route(NamedTuple):
     inbox: _Inbox
     epoch: int
-    """Of the Hello that set the route. A late Hello from an older stream must not change it."""
+    """The epoch of the Hello that set the route. A late Hello must not change the route back."""
 
 
 class _Upstream:
@@ -104,14 +104,14 @@ class _Upstream:
         self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._vanished: dict[_Inbox, asyncio.TimerHandle] = {}
         self._world_size = 0
-        """Of the latest Hello."""
+        """The world size in the latest Hello."""
 
     def end(self, ending: Ending) -> None:
         if not self.ended.done():
             self.ended.set_result(ending)
 
     async def wait(self, task: asyncio.Future[Any]) -> None:
-        """Until `task` is done or the upstream has ended."""
+        """Wait until `task` is done or the upstream has ended."""
         await asyncio.wait([task, self.ended], return_when=asyncio.FIRST_COMPLETED)
 
     def send(self, messages: Iterable[pb.WorkerMessage], inbox: _Inbox) -> None:
@@ -127,8 +127,8 @@ class _Upstream:
                 self.routes.pop(message.worker, None)
             self.outbox.put(message)
 
-    async def gather(self) -> list[pb.WorkerMessage]:
-        """The next batch.
+    async def next_batch(self) -> list[pb.WorkerMessage]:
+        """Wait for the next batch.
 
         A batch costs the coordinator more than a message does, and a node's workers speak a few
         milliseconds apart. So in a large job, the first one's message waits for the others'.
@@ -239,7 +239,9 @@ class Relay:
             reading.cancel()
             if upstream.ended.done():
                 return 0.0
-            ending, pause = judge(self._dialer, reading.result(), time.monotonic() - began)
+            ending, pause = explain_failure(
+                self._dialer, reading.result(), time.monotonic() - began
+            )
             upstream.end(ending)
             return pause
 
@@ -274,7 +276,7 @@ async def _write_upstream(call: _Call, upstream: _Upstream) -> None:
     await asyncio.wait([headers], timeout=ACCEPT_SECONDS)
     # A write fails when the call has, and the reading side gets its status.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        while messages := await upstream.gather():
+        while messages := await upstream.next_batch():
             await call.write(pb.WorkerBatch(messages=messages))
         await call.done_writing()
 

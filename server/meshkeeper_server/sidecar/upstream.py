@@ -33,7 +33,9 @@ class Ending:
         await context.abort(self.code, str(self.error), kind)
 
 
-def judge(dialer: Dialer, error: grpc.aio.AioRpcError, lasted: float = 0.0) -> tuple[Ending, float]:
+def explain_failure(
+    dialer: Dialer, error: grpc.aio.AioRpcError, lasted: float = 0.0
+) -> tuple[Ending, float]:
     """What to pass on for a failed call, and the seconds to pause before the next one."""
     refusal = dialer.refusal(error)
     # Move to the next address even after a refusal: a former leader's may now be another server's.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 FORMAT_VERSION = 2
-"""Of the keys and values in `leader/records.py`. A store records it, and refuses a newer one.
+"""The version of the layout in `leader/records.py`. A store of a newer version is refused.
 
 Version 1 lacks only templates, timelines and links, so it opens as it is.
 """
@@ -26,7 +26,7 @@ class Batch:
     drop: tuple[str, ...] = ()
     """Key prefixes to delete, before the puts."""
     put: Mapping[str, bytes] = field(default_factory=dict)
-    """Any number of values, of any size."""
+    """The values to write. There may be any number, of any size."""
 
 
 class Store(Protocol):

@@ -295,7 +295,7 @@ def test_answers_to_a_job_that_is_behind_share_a_write():
         async def answer(count, now, any_behind):
             for worker in range(count):
                 stream.send((stream, worker, m.Waiting(1, "")))
-                pacer.gather({stream: None}, now)
+                pacer.hold_back({stream: None}, now)
                 pacer.on_tick(now, any_behind)
                 await asyncio.sleep(0)
 
@@ -325,7 +325,7 @@ def test_a_mesh_s_grants_leave_together_while_its_job_is_behind():
             for effects in door.core.take_effects().values():
                 for send in effects.sends:
                     send[0].send(send)
-                    pacer.gather({send[0]: None}, now)
+                    pacer.hold_back({send[0]: None}, now)
             pacer.on_tick(now + 30, any_behind=True)
             await asyncio.sleep(0)
 

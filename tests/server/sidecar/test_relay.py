@@ -143,7 +143,7 @@ def test_in_a_large_job_a_message_waits_for_the_node_s_others(monkeypatch, world
 
         monkeypatch.setattr(relays.asyncio, "sleep", pause)
         line.send([pb.WorkerMessage(worker=1, hello={"world_size": world_size})], relays._Queue())
-        assert len(await line.gather()) == 1 + len(pauses)
+        assert len(await line.next_batch()) == 1 + len(pauses)
         assert paused == pytest.approx(pauses)
 
     asyncio.run(story())
@@ -168,7 +168,7 @@ def test_behind_a_slow_coordinator_only_progress_is_dropped():
         progress = pb.WorkerMessage(worker=1, progress=pb.Progress(probe=7))
         long = pb.WorkerMessage(worker=1, mesh=pb.MeshRequest(site="x" * (relays.BATCH_BYTES // 2)))
         line.send([progress, long, progress, goodbye(1)], relays._Queue())
-        assert await line.gather() == [progress, long, goodbye(1)]
+        assert await line.next_batch() == [progress, long, goodbye(1)]
 
     asyncio.run(story())
 

@@ -24,7 +24,7 @@ from .client import Cluster, Member, RefusedError, UnreachableError
 from .layout import Layout, created_at, delete, found, put
 from .successor import TakeoverOffer
 
-# Long enough to outlast an election inside etcd, which takes up to 2 s by default.
+# A lease must outlast an election inside etcd, which takes up to 2 s by default.
 LEASE_SECONDS = 4
 STUCK_SECONDS = 60.0
 _RENEW_SECONDS = 0.5
@@ -87,7 +87,7 @@ class Election:
         self._cluster = cluster
         self._layout = layout
         self._lease: Lease | None = None
-        # Chosen here, not by etcd, so that even a lease whose grant timed out can be revoked.
+        # The id is chosen here, not by etcd, so that a lease whose grant timed out can be revoked.
         self._lease_id = 0
         self._retired = False
         self._other_leader = ""

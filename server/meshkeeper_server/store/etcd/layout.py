@@ -63,7 +63,7 @@ class Layout:
         starts = range(0, len(value) or 1, _CHUNK_BYTES)
         for index, start in enumerate(starts):
             yield put(_chunk(first, index), value[start : start + _CHUNK_BYTES])
-        # What is left of an earlier, longer value.
+        # Delete what is left of an earlier, longer value.
         yield delete(_chunk(first, len(starts)), first + _PAST_CHUNKS)
 
 

@@ -15,7 +15,7 @@ from aetcd import rpc
 from .client import Member
 from .layout import Layout, created_at, put
 
-# Longer than a lease, so that a leader that has died is replaced without any of this.
+# This is longer than a lease, so that a leader that has died is replaced without any offer.
 OFFER_AFTER_SECONDS = 5.0
 # A client spends 2 s on each try at a leader that is cut off, and may take turns among standbys.
 _GAP_SECONDS = 6.0
@@ -28,7 +28,8 @@ class TakeoverOffer:
         self._layout = layout
         self._term = 0
         self._lease_id = 0
-        # The first and the last of a run of redirects, and the last that the key was kept for.
+        # These are the times of a run of redirects: its first, its last, and the last one that
+        # made or renewed the offer.
         self._first = self._last = self._kept_for = -_GAP_SECONDS
 
     def note_redirect(self) -> None:

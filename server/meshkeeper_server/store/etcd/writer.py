@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
-    """Its calls block, and must all come from one thread."""
+    """Reads and writes for one term. The calls block, and must all come from one thread."""
 
     def __init__(self, cluster: Cluster, layout: Layout, lease: Lease, compacts: bool) -> None:
         self.lease = lease
