@@ -1,1 +1,1 @@
-"""Measures Meshkeeper beside what one would use instead. See docs/reference/performance.md."""
+"""Measures Meshkeeper beside what one would use instead. The methods are in README.md."""

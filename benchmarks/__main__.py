@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from meshkeeper_proto.limits import MAX_SHARED_WORLD_SIZE
 from tests.support.programs import require
 
 from . import costly, hang, neighbour, plot, restarts, scale
@@ -79,7 +80,7 @@ def _scale(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def _neighbour(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    size, store = max(args.sizes), args.stores[-1]
+    size, store = min(max(args.sizes), MAX_SHARED_WORLD_SIZE), args.stores[-1]
     yield from neighbour.measure(folder, size, store, args.wiring, args.repeats or 1)
 
 

@@ -113,6 +113,8 @@ async def _exchange(call: Any, step: Step, generation: str, echo: bool) -> list[
 def check_answers(right: bytes, batches: Iterable[bytes]) -> None:
     heard: dict[int, pb.CoordinatorMessage] = {}
     for message in pb.CoordinatorBatch.FromString(b"".join(batches)).messages:
+        if message.HasField("joined"):
+            message.joined.ClearField("origin")  # Only elastic jobs use it.
         if message.worker in heard:
             heard[message.worker].MergeFrom(message)  # Appends its grants.
         else:

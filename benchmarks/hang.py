@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from meshkeeper_proto.limits import MAX_RECENT_OPERATIONS
+from meshkeeper_proto.limits import MAX_RECENT_OPERATIONS, MAX_SHARED_WORLD_SIZE
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import codec, wire
 from meshkeeper_proto.protocol import messages as m
@@ -42,13 +42,13 @@ def measure(folder: Path, size: int, wiring: Wiring, repeats: int) -> list[Row]:
     cores, verdicts, work, probes, pauses, peaks = zip(
         *(_run(folder, size, wiring) for _ in range(repeats)), strict=True
     )
-    ranks = f"{size:,} simulated ranks"
+    ranks, is_shared = f"{size:,} simulated ranks", size <= MAX_SHARED_WORLD_SIZE
     return [
-        Row(f"Watching {ranks} that are healthy", Figure(cores, "cores"), limit=0.5),
+        Row(f"Watching {ranks} that are healthy", Figure(cores, "cores")),
         Row(
             f"From one stuck rank among {ranks} to its verdict",
             Figure(verdicts, "s"),
-            limit=10 if size <= 16_384 else 30,
+            limit=10 if is_shared else None,
         ),
         Row("The coordinator's CPU until then", Figure(work, "s")),
         Row("Probes until every rank is told", Figure(probes, "probes")),

@@ -1,4 +1,4 @@
-"""What a small job and the probes feel while a huge job joins."""
+"""What a small job and the probes feel while a large job joins."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def measure(folder: Path, size: int, store: str, wiring: Wiring, repeats: int) -
     during = f"while {size:,} simulated ranks join on {store}"
     return [
         Row(f"{REQUEST} {during}", every(busy), "idle", every(idle)),
-        Row("The slowest of those", worst(busy, REQUEST), limit=1.0),
+        Row("The slowest of those", worst(busy, REQUEST), limit=0.5),
         *(Row(f"The slowest `{p}` meanwhile", worst(busy, p), limit=s) for p, s in _LIMITS.items()),
         Row(
             f"Keeping its {wiring.connections(size):,} connections alive", Figure(resting, "cores")

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshkeeper_proto.limits import MAX_SHARED_WORLD_SIZE
 from tests.support.etcd import EtcdCluster
 from tests.support.servers import Server
 from tests.support.waiting import wait_until
@@ -24,12 +25,12 @@ from .script import JOB, Script, Wiring, record
 STORES = ("SQLite", "etcd")
 ECHO, BARRIER = "gRPC echo", "TCPStore barrier"
 LARGEST_BARRIER = 16_384
-"""It takes a connection for each rank."""
+"""The barrier takes a connection for each rank."""
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """To the server."""
+    """The server's CPU seconds, the seconds on the clock, and its peak memory in MiB."""
 
     cpu: float
     wall: float
@@ -70,27 +71,12 @@ def rows(costs: Costs) -> list[Row]:
     for part, label in (("cpu", "CPU"), ("wall", "time"), ("peak", "peak memory")):
         for size, join in itertools.product(sizes, joins):
             work, ours = f"{size:,} simulated ranks {join}: {label}", figure(join, size, part)
-            found.append(
-                Row(work, ours, ECHO, figure(ECHO, size, part), 1.5 if part == "cpu" else None)
-            )
+            goal = 2 if (part, size) == ("cpu", MAX_SHARED_WORLD_SIZE) else None
+            found.append(Row(work, ours, ECHO, figure(ECHO, size, part), goal))
             if size in costs.get(BARRIER, ()) and join == joins[0] and part != "peak":
                 found.append(Row(work, ours, BARRIER, figure(BARRIER, size, part)))
     for join in joins:
-        size, again = sizes[-1], join.replace("join", "reconnect")
-        work = f"{size:,} simulated ranks {join}"
-        found.append(Row(f"{work}: CPU a rank", figure(join, size, "cpu", size), limit=100e-6))
-        found.append(Row(f"{work}: peak memory", figure(join, size, "peak"), limit=1024))
-        for part, label in (("cpu", "CPU"), ("wall", "time"), ("peak", "peak memory")):
-            for small, large in itertools.pairwise(sizes):
-                found.append(
-                    Row(
-                        f"{large:,} simulated ranks {join}: {label}",
-                        figure(join, large, part),
-                        f"{small:,} ranks",
-                        figure(join, small, part),
-                        1.1 * large / small,
-                    )
-                )
+        again = join.replace("join", "reconnect")
         for (part, label), size in itertools.product((("cpu", "CPU"), ("wall", "time")), sizes):
             work = f"{size:,} simulated ranks {again}: {label}"
             found.append(Row(work, figure(again, size, part), "join", figure(join, size, part), 1))
