@@ -19,10 +19,21 @@ from meshkeeper_proto.errors import MeshkeeperError
 
 _C10D = "torch.distributed.distributed_c10d"
 _MESH = "torch.distributed.device_mesh"
+_DCP = "torch.distributed.checkpoint"
+_HELPER = f"{_DCP}._async_process_executor"
 _FRAMES = "torch._C._dynamo.eval_frame"
 
 GROUP_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 """The dictionaries of torch's `_world` that have an entry for each group."""
+
+PLAN_CACHES = (
+    "_cached_all_plans",
+    "_cached_final_save_plan",
+    "_cached_global_plan",
+    "_cached_metadata",
+    "_cached_save_plan",
+)
+"""The dictionaries in which `SavePlanner` keeps the last save's plans."""
 
 # Checked when the client is imported.
 CLIENT = (
@@ -60,6 +71,8 @@ CLIENT = (
     "torch.distributed.Work._get_op_type",
     "torch.distributed.Work._source_rank",
     "torch.distributed.c10d_logger._get_msg_dict",
+    "torch.nn.parallel.DistributedDataParallel._pre_forward",
+    "torch.nn.parallel.DistributedDataParallel._remove_autograd_hooks",
     "torch.ops._c10d_functional.wait_tensor.default._op_dk",
 )
 
@@ -78,6 +91,20 @@ INTERCEPTION = (
 # Checked when `attempts()` starts on the CPU.
 NATIVE_WAITS = (*INTERCEPTION, "torch.autograd.Variable._execution_engine.queue_callback")
 
+# Checked once the client has made a default group, and the program has imported the package.
+CHECKPOINTS = (
+    f"{_DCP}._async_thread_executor._ThreadBasedAsyncCheckpointExecutor.execute_save",
+    f"{_DCP}.filesystem._FileSystemWriter.finish",
+    f"{_DCP}.filesystem._FileSystemWriter.prepare_global_plan",
+    f"{_DCP}.filesystem._write_item",
+    f"{_DCP}.state_dict_saver._save_state_dict",
+    f"{_DCP}.utils._DistWrapper.gather_object",
+    f"{_HELPER}._AsyncCheckpointProcess._checkpointing_subprocess",
+    f"{_HELPER}._CHECKPOINT_PROCESS",
+    f"{_HELPER}._ProcessBasedAsyncCheckpointExecutor._execute_save_impl",
+    *(f"{_DCP}.SavePlanner.{cache}" for cache in PLAN_CACHES),
+)
+
 # Only some releases or builds have these, so the code that uses one must cope without it.
 OPTIONAL = (
     # Builds with NCCL.
@@ -88,7 +115,15 @@ OPTIONAL = (
     "torch._C._distributed_c10d._dump_nccl_trace_json",
     # Only if the program has imported it.
     "torch.distributed._symmetric_memory._group_name_to_workspace_tensor",
+    "torch._dynamo.config.accumulated_recompile_limit",
+    "torch._dynamo.convert_frame.input_codes",
+    "torch._dynamo.distributed._COMPILE_PG",
+    "torch._dynamo.distributed._GUARD_PG",
+    "torch._dynamo.eval_frame._debug_get_cache_entry_list",
+    "torch._functorch.config._sync_decision_cross_ranks",
+    "torch._inductor.distributed_autotune._AUTOTUNE_PG",
     # Imported with DTensor.
+    "torch.distributed.tensor._random._rng_tracker",
     "torch.distributed._functional_collectives.AsyncCollectiveTensor",
     # Later releases than 2.9.
     f"{_MESH}.DeviceMesh._concatenate",
@@ -118,7 +153,11 @@ OPTIONAL = (
 IN_SOURCE = (
     f"{_MESH}._dim_group_names",
     f"{_MESH}._init_backend",
+    f"{_HELPER}._save_process",
+    "accelerate.state._shared_state",
     "torch._dynamo.eval_frame._torchdynamo_disable",
+    "torch._inductor.codecache.FxGraphHashDetails",
+    "torch.nn.parallel.distributed._accum_grad_hooks",
 )
 
 

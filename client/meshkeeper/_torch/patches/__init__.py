@@ -46,6 +46,18 @@ link_results  ProcessGroup's operations   the first link      to know which Work
               is_completed                NCCL                raises nothing
 native_waits  a kernel for wait_tensor;   attempts() on the   DDP and DTensor     never
               an observer in `operations` CPU                 wait in C++
+saves         torch.distributed.          the client makes a  a save must end     never
+              checkpoint's saver, writer  default group, once with its generation
+              and helper process          that is imported
+lifetimes     Thread.start, ThreadPool-   the first attempt   to keep an old      never
+              Executor.submit; a screen   or save; a thread   attempt's threads
+              in `operations`             outlives it         off new groups
+cache_keys    FxGraphHashDetails          attempts(), once    the caches on disk  never
+                                          it is imported      ignore the rank
+frameworks    the methods that start      likewise            a trainer keeps     never; it acts
+              Hugging Face's and                              its first rank      only in an attempt
+              Lightning's trainers
+wrapping      nothing: the four above use it
 interception  init_process_group,         audit() or share()  to see or answer    never
               destroy_process_group,      once torch is       each request for a
               _new_group_with_tag and     imported            group
