@@ -13,6 +13,7 @@ from tests.support.programs import ROOT
 
 CLIENT = ROOT / "client/meshkeeper"
 REQUIRED = private_names.CLIENT + private_names.INTERCEPTION + private_names.NATIVE_WAITS
+REQUIRED += private_names.CHECKPOINTS
 DECLARED = REQUIRED + private_names.OPTIONAL + private_names.IN_SOURCE
 # A syntax tree doesn't say whose an attribute is, so any other private name counts as torch's.
 NOT_TORCHS = {
@@ -99,6 +100,7 @@ def test_each_declared_name_is_used():
 
 
 def test_the_installed_torch_has_the_declared_names():
+    import_module("torch.distributed.checkpoint")
     private_names.require(REQUIRED)
     for path in private_names.IN_SOURCE:
         module, _, word = path.rpartition(".")
