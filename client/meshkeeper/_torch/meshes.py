@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from . import devices
 from .patches import flattening
 
 _CAN_PRESERVE_ORDER = "preserve_rank_order" in inspect.signature(DeviceMesh.__init__).parameters
+
+_retired: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
+"""By their ids, since meshes over different groups can be equal."""
 
 
 def outline(device: str, fitted: Mesh) -> DeviceMesh:
@@ -44,6 +48,10 @@ def fill(mesh: DeviceMesh, fitted: Mesh, groups: Sequence[ProcessGroup]) -> None
     getattr(mesh, "_pg_registry", {}).update({group.group_name: group for group in own})
     for (name, dims), group in zip(fitted.flatten, groups[len(own) :], strict=False):
         _flatten(mesh, name, dims, group)
+    # Another thread's cache may yield an old mesh, and the compiler reads that one's registry.
+    for old in _retired.copy().values() if hasattr(mesh, "_pg_registry") else ():
+        if old == mesh and old._dim_group_names == mesh._dim_group_names:
+            old._pg_registry = mesh._pg_registry
 
 
 def _flatten(mesh: DeviceMesh, name: str, dims: tuple[str, ...], group: ProcessGroup) -> None:
@@ -59,6 +67,7 @@ def _flatten(mesh: DeviceMesh, name: str, dims: tuple[str, ...], group: ProcessG
 def retire(mesh: DeviceMesh) -> None:
     """Let go of a released mesh's groups, even if the user keeps the mesh."""
     getattr(mesh, "_pg_registry", {}).clear()
+    _retired[id(mesh)] = mesh
     # DTensor caches results by meshes' equality, which ignores their groups.
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import DTensor, debug
