@@ -21,7 +21,7 @@ from .._protocol.session import Session
 from .._torch import backends, devices, groups, watchdog
 from .._torch.patches import traffic
 from .._torch.patches.abandoning import Permit
-from . import tcp_store
+from . import leftovers, tcp_store
 from .build_errors import BuildErrors
 from .driver import Driver
 from .joint_build import JointBuild
@@ -93,6 +93,7 @@ class OwnWorld:
         if self._claim.rank == 0 and self.settings.keep_nccl:
             self._stores_in_use = {*stores_needed, joined.generation}
         self._settle(kept)
+        leftovers.begin_generation(joined.store_address)
         return kept
 
     def start_failure_monitor(self, driver: Driver) -> None:
