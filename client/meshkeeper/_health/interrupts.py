@@ -15,6 +15,28 @@ from collections.abc import Callable
 from typing import Any
 
 
+class _MainThreadCalls(list[Callable[[], None]]):
+    """Python can be left only a C function for the main thread. `PyObject_IsTrue` leads here."""
+
+    def __bool__(self) -> bool:
+        self.pop(0)()
+        return False
+
+
+_main_thread_calls = _MainThreadCalls()
+
+
+def call_on_main_thread(function: Callable[[], None]) -> None:
+    """Have the main thread call `function` between two of its instructions, and raise if it does.
+
+    Unlike `raise_in`, this leaves the decision until the thread has come back from C, where it may
+    have met an error of its own.
+    """
+    _main_thread_calls.append(function)
+    api = ctypes.pythonapi
+    api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_main_thread_calls))
+
+
 def raise_in(thread: int, kind: type[Exception], make: Callable[[], Exception]) -> None:
     """Have the thread with this `ident` raise `make()`, which runs there and returns a `kind`."""
 

@@ -15,13 +15,14 @@ from meshkeeper_proto.model.link import Member, name_member
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.protocol.links import LinkPhase
 
-from .._health.recovery import beacon
+from .._health.recovery import beacon, freeing
 from .._protocol.link_peers import GRACE_SECONDS, HUB, Peers, Word
 from .._protocol.link_slots import LinkSlot
 from .._runtime import tcp_store
 from .._runtime.background import Task
 from .._runtime.driver import Driver
 from .._torch import link_groups
+from .._torch.patches import link_results
 from .._torch.patches.abandoning import Permit
 from .lifelines import Lifelines
 
@@ -173,7 +174,7 @@ class Keeper:
                 self._build = Task(self._build_group, self.wake)
         elif build.done and build.result:
             self.group, self._build = build.result, None
-            link_groups.guard(self.group, self._look)
+            link_results.guard(self.group, self._look, freeing.check_before_sending)
             peers.built()
         elif build.done:
             cause = printable(str(build.error).partition("\n")[0])

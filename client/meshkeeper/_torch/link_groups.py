@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import count
@@ -111,13 +111,6 @@ def _warn_of_monitor() -> None:
         "default group. As it is, torch ends this process 8 minutes after an operation on a link "
         "times out or meets a network error, even if the link is working again by then."
     )
-
-
-def guard(group: ProcessGroup, take_in_news: Callable[[], None]) -> None:
-    """Make every operation raise once the link has failed, where it would hang or leave rubbish."""
-    link_results.follow(group)
-    if group.bound_device_id is not None:
-        link_results.guard(group, take_in_news)
 
 
 def has_failed(group: ProcessGroup) -> bool:

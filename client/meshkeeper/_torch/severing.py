@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from . import captures, groups, transfers
+from . import captures, gloo_internals, groups, transfers
 
 _UNUSED_TAG = 0x7FFF4D00
 _DRAIN = timedelta(seconds=0.25)
@@ -34,13 +34,14 @@ _plain_wait: Any = dist.Work.wait  # Not the patched one: the waits in here are 
 independent: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 """Groups whose failure is not the job's, such as a link's. Their maker adds them."""
 _failures: weakref.WeakKeyDictionary[ProcessGroup, str] = weakref.WeakKeyDictionary()
+_failed_operations: weakref.WeakKeyDictionary[ProcessGroup, str] = weakref.WeakKeyDictionary()
 _aborts: weakref.WeakKeyDictionary[ProcessGroup, list[threading.Thread]]
 _aborts = weakref.WeakKeyDictionary()
 """Has every severed group."""
 _lock = threading.RLock()
 
-_severed: dict[Any, bool] = {}
-"""Gloo backends, until `sweep`, and whether each is of an independent group."""
+_severed: set[Any] = set()
+"""The Gloo backends that were severed since the last `sweep`."""
 _stuck: list[tuple[Any, dist.Work]] = []
 """Each with a barrier that ends when its stuck operation has timed out."""
 _winding_down: list[Any] = []
@@ -62,7 +63,7 @@ def sever(
             doomed.remove(group)
             for gloo in groups.gloo_backends_of(group):
                 _sever_gloo(gloo)
-                _severed[gloo] = group in independent
+                _severed.add(gloo)
     with _lock:
         fresh = [group for group in dict.fromkeys(doomed) if group not in _aborts]
         for group in fresh:
@@ -72,7 +73,7 @@ def sever(
         for group in fresh:
             for gloo in groups.gloo_backends_of(group):
                 _sever_gloo(gloo)
-                _severed[gloo] = group in independent
+                _severed.add(gloo)
         # One after another, NCCL's aborts can wait for each other for ever. ncclGroupStart is no
         # help: it holds for one thread, and torch makes each abort on a thread of its own.
         for group in fresh:
@@ -102,6 +103,16 @@ def failure(group: ProcessGroup) -> str | None:
 
 def note_failure(group: ProcessGroup, reason: str) -> None:
     _failures.setdefault(group, reason)
+
+
+def note_failed_operation(group: ProcessGroup, reason: str) -> None:
+    note_failure(group, reason)
+    _failed_operations.setdefault(group, reason)
+
+
+def failed_operation(group: ProcessGroup) -> str | None:
+    """How an operation on the group has failed. A group that was severed while idle has none."""
+    return _failed_operations.get(group) or (None if is_severed(group) else watchdog_error(group))
 
 
 def watchdog_error(group: ProcessGroup) -> str | None:
@@ -151,23 +162,19 @@ def contexts(gloo: Any) -> int:
     return max(1, len(gloo.options._devices))
 
 
-def any_stuck() -> bool:
-    """Whether an operation has outlived the connections of one of the job's groups.
-
-    Gloo fails the operations that wait for a broken connection, but forgets the one whose message
-    was under way. That one keeps a thread of the group until the group's timeout.
-    """
-    return any(_unfinished_barrier(gloo) for gloo, apart in _severed.copy().items() if not apart)
-
-
 def sweep(only: Iterable[Any] | None = None) -> None:
-    """Let go of the severed groups. A stuck one stays, since freeing it waits for its threads."""
+    """Let go of the severed groups.
+
+    One with an operation that `gloo_internals` couldn't end stays, since freeing it would wait for
+    the group's timeout.
+    """
     with _lock:
         _stuck[:] = [(gloo, barrier) for gloo, barrier in _stuck if not barrier.is_completed()]
     for gloo in list(_severed if only is None else only):
-        if _severed.pop(gloo, None) is not None and (barrier := _unfinished_barrier(gloo)):
+        if gloo in _severed and (barrier := _unfinished_barrier(gloo)):
             with _lock:
                 _stuck.append((gloo, barrier))
+        _severed.discard(gloo)
 
 
 def _sever_gloo(gloo: Any) -> None:
@@ -180,6 +187,7 @@ def _sever_gloo(gloo: Any) -> None:
             if peer != gloo.rank():
                 with suppress(RuntimeError):
                     _plain_wait(receive_nothing(gloo, peer, context), timedelta(milliseconds=1))
+    gloo_internals.fail_cut_messages(gloo, contexts(gloo))
 
 
 def _start_abort(backend: Any) -> threading.Thread:

@@ -1,18 +1,13 @@
 """This process's sends and receives, as `patches.transfer_log` notes them, and how to end a wait.
 
-When a connection breaks, Gloo fails the transfers that wait for it, but forgets the one whose
-message was under way. Its wait then lasts until the group's timeout. It can't be made in steps,
-since a wait that times out closes the whole group, and making every wait on a helper thread nearly
-doubles the time of a small message.
-
-torch's C++ has the cure, `abort()` on the transfer's Work, but no Python binding for it. So it is
-called through ctypes, and only on an object whose table of virtual functions proves its class. On a
-build that doesn't export these symbols, the wait lasts until the timeout, as in plain torch.
+When a connection breaks, Gloo forgets the transfer whose message was under way, and any receive
+from anyone. Such a wait can't be made in steps, since a wait that times out closes the whole group,
+and making every wait on a helper thread nearly doubles the time of a small message. So the waits
+are listed here, and another thread ends them through `gloo_internals`.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import operator
@@ -20,15 +15,11 @@ import os
 import struct
 import weakref
 from collections.abc import Callable, Container
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-import torch
 from torch.distributed import ProcessGroup, Work
 
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
+from . import gloo_internals
 
 
 @dataclass(eq=False, slots=True)
@@ -92,22 +83,5 @@ def interrupt_all(groups: Container[ProcessGroup | None]) -> None:
 
 def interrupt(started: Started) -> None:
     """Make the wait for a transfer on Gloo return False, now or when it starts."""
-    work = started[0]() if started[0] else None
-    if work is None:
-        return
-    # pybind11 keeps the address of the C++ object right behind Python's header.
-    address = ctypes.c_void_p.from_address(id(work) + object.__basicsize__).value
-    if address and (abort := _aborts().get(ctypes.c_void_p.from_address(address).value)):
-        abort(ctypes.c_void_p(address))
-
-
-@functools.cache
-def _aborts() -> dict[int | None, Any]:
-    """`abort()` of Gloo's two classes of transfers, by the first word of their objects."""
-    found: dict[int | None, Any] = {}
-    with suppress(OSError, AttributeError, ValueError, StopIteration):
-        library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))))
-        for name in ("N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"):
-            table = ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}E"))
-            found[table + 2 * _POINTER] = library[f"_Z{name}5abortEv"]
-    return found
+    if work := started[0]() if started[0] else None:
+        gloo_internals.abort_transfer(work)

@@ -52,14 +52,16 @@ def test_survivors_are_freed_when_the_replacement_arrives(server, ranks, dead, e
         job.me.sync()
         if job.rank == dead:
             job.me.die()
-        total(1, plain)
+        value = tensor([1])
+        with pytest.raises(RuntimeError):
+            total(1, plain)
         with pytest.raises(RuntimeError, match=f"can't be trusted: ({why})"):
             job.client.check()
         wait_until(lambda: len(log.ended()) == len(log.made()))
         with pytest.raises(RuntimeError):
-            total(1, unused)  # It must not begin to connect.
+            dist.all_reduce(value, group=unused)  # It must not begin to connect.
         # A batch that raises stays open in NCCL, and would hold back what follows the recovery.
-        dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor([1]), dead)])
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, value, dead)])
 
     outcomes = tell(ranks, mishap, [dead], after=lambda job: job.client.check(True), env=env)
     assert all(outcome.error and outcome.seconds < SOON for outcome in outcomes.values())
@@ -126,7 +128,8 @@ def test_a_timeout_with_no_death_is_recovered_from(server, ranks):
         job = Job(me, group_timeout=3)
         job.check()
         if me.rank == 0:
-            total(1)
+            with pytest.raises(RuntimeError, match="timed out"):
+                total(1)
             with pytest.raises(RuntimeError, match="timed out"):
                 job.client.check()
         else:  # It is in no operation, so it may take its time.
@@ -147,7 +150,8 @@ def test_a_process_that_goes_on_after_an_aborted_operation_ends(server, ranks):
         assert total(1) == 3
         client.check()
         if me.rank < 2:
-            total(1)
+            with pytest.raises(RuntimeError):
+                total(1)
         if me.rank == 1:
             client.close()
             atexit._run_exitfuncs()

@@ -49,6 +49,8 @@ class FailureMonitor:
         """The coordinator's latest word on each suspect, which may come during a look."""
         self._is_stopped = False
         pending.write_off()
+        if torch.distributed.is_nccl_available():
+            freeing.guard_saves()
         self._task = MonitorTask("the search for failures", self._poll)
         self._task.start(_POLL_SECONDS)
 

@@ -2,7 +2,7 @@
 
 An NCCL operation that is aborted ends as if it had succeeded. Plain torch ends the process for that
 reason. Here the process gets a grace instead: it ends unless `reset` is called in time, as a
-recovery does. Until then, `check` raises. A script that never checks gets the `alarm`.
+recovery does. Until then, `check` raises. `taint` keeps the script from the garbage meanwhile.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from torch.distributed import ProcessGroup
 
 from ..._arguments import settings
 from ..._torch import groups, pending, severing
-from . import alarm
+from ..._torch.patches import saving
+from . import taint
 
 log = logging.getLogger("meshkeeper")
 
@@ -68,18 +69,41 @@ def may_have_rubbish() -> bool:
 
 def check() -> None:
     """Raise if there is a `failure`, once the results so far are final."""
-    alarm.waive()
     if torch.cuda.is_initialized() and not failure():
         # An operation that is still under way can be aborted later.
         torch.cuda.current_stream().synchronize()
     if reason := failure():
-        raise alarm.untrusted(reason)
+        raise taint.error(reason)
+
+
+def check_before_sending(is_on_gpu: bool) -> None:
+    """Raise if the data may be the output of an operation that has failed or was aborted.
+
+    Unlike `check`, this lets a process go on whose groups were idle when they were severed.
+    """
+    _check_before_saving(is_on_gpu)
+    if reason := next(filter(None, map(severing.failed_operation, job_groups())), None):
+        raise taint.error(reason)
+
+
+def guard_saves() -> None:
+    """Have `torch.save` raise while the process may have garbage."""
+    saving.check_with(_check_before_saving)
+
+
+def _check_before_saving(is_on_gpu: bool) -> None:
+    if not torch.cuda.is_initialized():  # Nor is it in a forked child, whose locks may be stuck.
+        return
+    if is_on_gpu and not _countdown and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()
+    if _countdown or may_have_rubbish():  # The first doesn't wait for an abort.
+        raise taint.error(failure() or "an operation was aborted")
 
 
 def reset() -> None:
     """The process drops its results. Whatever might call `free` must have been stopped."""
     with _lock:
-        alarm.reset()
+        taint.clear()
         _reasons.clear()
         while _countdown:
             _countdown.pop().cancel()
@@ -94,7 +118,7 @@ def _end_if_aborted() -> None:
 
 def _start_countdown(reason: str) -> None:
     if not _countdown:
-        alarm.ring(reason)
+        taint.mark(reason)
         grace = settings.abort_grace()
         why = f"{reason}, and recover() was not called within {grace:g} s"
         timer = threading.Timer(grace, _end, [why])

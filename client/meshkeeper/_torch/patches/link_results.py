@@ -1,13 +1,15 @@
-"""Notes which operations are a link's, and keeps NCCL from delivering rubbish without an error.
+"""Keeps a link from sending garbage, and from delivering garbage without an error.
 
-An NCCL operation returns once it is queued. If a member dies, the only way to free the others is an
-abort, after which the operation ends as if it had succeeded. An engine would then serve half of the
-new weights, and never know.
+**Sending.** The data may be the output of one of the job's own operations, which has failed or is
+about to be aborted. So an operation on a link first waits until the GPU has produced its data, and
+is refused if the job has failed by then. That ends the link, whose members would be out of step.
 
-So on a link, whatever says that an operation is done also waits until the GPU has done it, and
-raises if the link has failed by then: a blocking call as it returns, and a `Work` in its `wait`.
-An operation that torch starts in C++ is waited for in C++, out of our reach, so it is finished at
-its start instead.
+**Delivering.** An NCCL operation returns once it is queued. If a member dies, the only way to free
+the others is an abort, after which the operation ends as if it had succeeded. An engine would then
+serve half of the new weights, and never know. So whatever says that an operation is done also waits
+until the GPU has done it, and raises if the link has failed by then: a blocking call as it returns,
+and a `Work` in its `wait`. An operation that torch starts in C++ is waited for in C++, out of our
+reach, so it is finished at its start instead.
 """
 
 from __future__ import annotations
@@ -17,8 +19,9 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,62 +29,83 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work, c10d_logger
 from torch.distributed import distributed_c10d as c10d
 
-from .. import severing
-from . import gloo_collectives, operations, waits
+from .. import gpu_tensors, severing
+from . import failed_collectives, operations, waits
 
 _STARTS_AN_OPERATION = re.compile(
     r"_?(all_?(reduce|gather|to)|broadcast|reduce|gather|scatter|send|recv|barrier|end_coalescing)"
 )
+_TRANSFERS = (12, 13, 14)  # Send, receive, and receive from anyone, in c10d's `OpType`.
 
-_links: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
-_guarded: weakref.WeakKeyDictionary[ProcessGroup, Callable[[], None]] = weakref.WeakKeyDictionary()
-_works: weakref.WeakKeyDictionary[Work, ProcessGroup] = weakref.WeakKeyDictionary()
-_starts: weakref.WeakKeyDictionary[ProcessGroup, dict[int, float]] = weakref.WeakKeyDictionary()
-"""For each guarded group, the threads that are starting an operation on it, and since when."""
+
+@dataclass(slots=True)
+class _GuardedLink:
+    read_news: Callable[[], None]
+    check_before_sending: Callable[[bool], None]
+    is_on_nccl: bool
+    starts: dict[int, float] = field(default_factory=dict)
+    """The threads that are starting an operation on NCCL, and since when."""
+
+
+_links: weakref.WeakKeyDictionary[ProcessGroup, _GuardedLink] = weakref.WeakKeyDictionary()
+_unchecked: weakref.WeakKeyDictionary[Work, ProcessGroup] = weakref.WeakKeyDictionary()
+"""The operations on NCCL whose results are not yet known to be good."""
 _this_thread = threading.local()
 _installing = threading.Lock()
 
 
-def follow(group: ProcessGroup) -> None:
-    """Enter the group's operations in `gloo_collectives.owners`, which is all that Gloo needs."""
-    with _installing:
-        _patch_starts()
-        _patch_logger()
-    _links.add(group)
+def guard(
+    group: ProcessGroup, read_news: Callable[[], None], check_before_sending: Callable[[bool], None]
+) -> None:
+    """`read_news` notes, without blocking, any failure that a member has told of.
 
-
-def guard(group: ProcessGroup, take_in_news: Callable[[], None]) -> None:
-    """After `follow`. `take_in_news` notes any failure that a member has told of, at once."""
+    `check_before_sending` is told whether the data is on a GPU, and raises if the job has failed.
+    """
     with _installing:
-        _patch_waits()
-    _starts[group], _guarded[group] = {}, take_in_news
+        _install()
+    _links[group] = _GuardedLink(read_news, check_before_sending, group.bound_device_id is not None)
     operations.listen(group, functools.partial(_on_operation, weakref.ref(group)))
 
 
 def forget_news(group: ProcessGroup) -> None:
     """The group has failed for good, and must not be kept alive by its guard."""
-    if group in _guarded:
-        _guarded[group] = lambda: None
+    if group in _links:
+        _links[group].read_news = lambda: None
 
 
 def trust_finished(group: ProcessGroup) -> None:
     """Nothing has failed so far, so a later failure says nothing about what has finished."""
-    for reference in _works.keyrefs():
+    for reference in _unchecked.keyrefs():
         work = reference()
-        if work is not None and _works.get(work) is group:
+        if work is not None and _unchecked.get(work) is group:
             with suppress(RuntimeError):
                 if work.is_completed():
-                    _works.pop(work, None)
+                    _unchecked.pop(work, None)
 
 
 def seconds_in_start(group: ProcessGroup) -> float:
-    """For how long a thread has been in a call that only queues an operation, or 0."""
+    """For how long a thread has been in a call that only queues an operation on NCCL, or 0."""
     now = time.monotonic()
-    return now - min(_starts.get(group, {}).copy().values(), default=now)
+    return now - min(_links[group].starts.copy().values(), default=now)
 
 
-def _check(group: ProcessGroup) -> None:
-    _guarded[group]()
+@contextmanager
+def _ending_link_on_error(group: ProcessGroup, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        severing.note_failure(group, reason)
+        raise
+
+
+def _check_job(group: ProcessGroup, kind: str, is_on_gpu: bool) -> None:
+    if not kind.startswith("recv"):
+        with _ending_link_on_error(group, "this process's own job has failed"):
+            _links[group].check_before_sending(is_on_gpu)
+
+
+def _check_link(group: ProcessGroup) -> None:
+    _links[group].read_news()
     if reason := severing.failure(group):
         raise dist.DistBackendError(f"the result of this operation can't be trusted: {reason}")
 
@@ -94,34 +118,41 @@ def _explain(group: ProcessGroup, error: RuntimeError) -> None:
 
 
 def _finish(group: ProcessGroup) -> None:
-    torch.cuda.current_stream(group.bound_device_id).synchronize()
-    _check(group)
+    with _ending_link_on_error(group, "the wait for an operation failed"):
+        torch.cuda.current_stream(group.bound_device_id).synchronize()
+    _check_link(group)
 
 
 def _on_operation(
-    reference: weakref.ref[ProcessGroup], _: operations.IssuedOperation
+    reference: weakref.ref[ProcessGroup], operation: operations.IssuedOperation
 ) -> Callable[[], None] | None:
+    """Guards an operation that torch starts in C++."""
     group = reference()
     if group is None or getattr(_this_thread, "is_in_method", False):
         return None
+    link = _links[group]
+    _check_job(group, operation.kind, torch.cuda.is_initialized())
+    if not link.is_on_nccl:
+        return None
     # If the start raises, nothing here hears of it. The entry then stays, and ends the link.
-    _starts[group][threading.get_ident()] = time.monotonic()
+    link.starts[threading.get_ident()] = time.monotonic()
 
     def finish() -> None:
-        del _starts[group][threading.get_ident()]
+        del link.starts[threading.get_ident()]
         torch.cuda.synchronize(group.bound_device_id)  # Its stream is NCCL's own.
-        _check(group)
+        _check_link(group)
 
     return finish
 
 
 @functools.cache
-def _patch_starts() -> None:
+def _install() -> None:
     for name in filter(_STARTS_AN_OPERATION.match, dir(ProcessGroup)):
-        _patch(ProcessGroup, name, _starting(getattr(ProcessGroup, name)))
+        _patch(ProcessGroup, name, _starting(name, getattr(ProcessGroup, name)))
+    _patch_waits()
+    _patch_logger()
 
 
-@functools.cache
 def _patch_logger() -> None:
     """torch looks a group up to log its error, and raises `ValueError` instead if it has gone.
 
@@ -138,26 +169,30 @@ def _patch_logger() -> None:
     c10d_logger._get_msg_dict = describe  # type: ignore[assignment]
 
 
-@functools.cache
 def _patch_waits() -> None:
     plain_future, plain_is_completed = Work.get_future, Work.is_completed
 
-    def wait(rest: Callable[..., Any], self: Work, *args: Any, **kwargs: Any) -> Any:
-        result = rest(self, *args, **kwargs)
-        if group := _works.get(self):
+    def wait(rest: Callable[..., Any], work: Work, *args: Any, **kwargs: Any) -> Any:
+        result = rest(work, *args, **kwargs)
+        if _unchecked and (group := _unchecked.get(work)):
             _finish(group)
-            _works.pop(self, None)
+            _unchecked.pop(work, None)
         return result
 
     def get_future(self: Work) -> Any:
-        if self in _works:
+        if self in _unchecked:
             self.wait()
         return plain_future(self)
 
-    def is_completed(self: Work) -> bool:
+    def is_completed(self: Any) -> bool:
         completed = plain_is_completed(self)
-        if completed and (group := _works.get(self)):
-            _check(group)
+        if completed and (group := _unchecked.get(self)):
+            _check_link(group)
+        elif group := failed_collectives.owners.get(self):
+            if completed and self._get_op_type() not in _TRANSFERS:
+                self.wait()  # On Gloo, one that has failed counts as completed too.
+            elif not completed and severing.is_severed(group):
+                _check_link(group)  # A send or a receive completes only in its wait.
         return completed
 
     waits.add(waits.WaitStep.LINK, wait)
@@ -165,13 +200,18 @@ def _patch_waits() -> None:
         _patch(Work, method.__name__, method)
 
 
-def _starting(plain: Callable[..., Any]) -> Callable[..., Any]:
+def _starting(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     def start(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if self not in _links:
+        link = _links.get(self)
+        if link is None:
             return plain(self, *args, **kwargs)
-        starts, thread = _starts.get(self, {}), threading.get_ident()
-        _this_thread.is_in_method, starts[thread] = True, time.monotonic()
+        if name != "_end_coalescing":  # Each operation of the batch has been checked.
+            _check_job(self, name, gpu_tensors.any_in((args, kwargs)))
+        thread = threading.get_ident()
         try:
+            _this_thread.is_in_method = True
+            if link.is_on_nccl:
+                link.starts[thread] = time.monotonic()
             work = plain(self, *args, **kwargs)
         except dist.DistBackendError as error:
             if not c10d._world.pg_coalesce_state:  # The thread goes on with its job's groups.
@@ -180,10 +220,10 @@ def _starting(plain: Callable[..., Any]) -> Callable[..., Any]:
             raise
         finally:
             _this_thread.is_in_method = False
-            starts.pop(thread, None)
+            link.starts.pop(thread, None)
         if work is not None:
-            (_works if self in _guarded else gloo_collectives.owners)[work] = self
-        elif self in _guarded:
+            (_unchecked if link.is_on_nccl else failed_collectives.owners)[work] = self
+        elif link.is_on_nccl:
             _finish(self)
         return work
 

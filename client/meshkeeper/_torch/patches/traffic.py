@@ -21,7 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from meshkeeper_proto.protocol.messages import Traffic
 
 from .. import groups, severing, transfers
-from . import gloo_collectives, transfer_log, waits
+from . import failed_collectives, transfer_log, waits
 
 # What compiled code calls. They reach the group from C++.
 _FUNCTIONAL_TRANSFERS = ("isend", "irecv", "batch_p2p_ops")
@@ -130,7 +130,7 @@ def has_closed(rank: int) -> bool | None:
 def install() -> None:
     """Put the counting between the user and torch, once for the whole process."""
     transfer_log.install()
-    waits.add(waits.WaitStep.GLOO_COLLECTIVE, functools.partial(gloo_collectives.wait, has_broken))
+    failed_collectives.install(has_broken)
     cls: Any = ProcessGroup
     plain_recv_anysource, plain_monitored_barrier = cls.recv_anysource, cls.monitored_barrier
 

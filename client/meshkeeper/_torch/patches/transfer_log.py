@@ -15,13 +15,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import DistNetworkError, ProcessGroup, Work
 from torch.distributed import distributed_c10d as c10d
 
 from .. import severing
 from ..transfers import Route as Route
 from ..transfers import log_of, logs, mark, unawaited, waiting
-from . import gloo_collectives, waits
+from . import waits
 
 Transfer = tuple[Route, int]
 """With its number on the route."""
@@ -61,10 +61,11 @@ def _wait(rest: Callable[..., Any], work: Work, *args: Any, **kwargs: Any) -> An
         unawaited.pop(key, None)
         if waits.plain_wait(work, *args, **kwargs):  # The rest of the chain is for collectives.
             return True
-        raise gloo_collectives.cut_off("send or receive")  # Only an interrupted wait returns False.
+        # Only an interrupted wait returns False.
+        raise DistNetworkError("a connection was closed in the middle of this send or receive")
     except RuntimeError as error:
         if group := route.group():
-            severing.note_failure(group, f"a send or a receive failed: {error}")
+            severing.note_failed_operation(group, f"a send or a receive failed: {error}")
         raise
     finally:
         waiting.pop(key, None)

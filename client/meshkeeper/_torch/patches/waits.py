@@ -23,11 +23,11 @@ class WaitStep(enum.IntEnum):
     EXPLAIN = enum.auto()
     """`failures` replaces an error with the reason that the guard of `--share` has for it."""
     LINK = enum.auto()
-    """`link_results` refuses a result on NCCL if the link has failed meanwhile."""
+    """`link_results` refuses a result on NCCL if its link has failed meanwhile."""
     TRANSFER = enum.auto()
     """`transfer_log` notes which sends and receives are waited for."""
-    GLOO_COLLECTIVE = enum.auto()
-    """`gloo_collectives` gives up on a collective that Gloo has lost track of."""
+    COLLECTIVE = enum.auto()
+    """`failed_collectives` notes on which group a collective has failed."""
 
 
 plain_wait: Any = Work.wait
