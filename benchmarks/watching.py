@@ -106,7 +106,9 @@ def _train(me: Rank, repeats: int) -> tuple[dict[bool, list[float]], list[float]
 
 
 def _sampling_seconds() -> float:
-    (ident,) = (t.ident for t in threading.enumerate() if t.name == "meshkeeper-watch" and t.ident)
+    (ident,) = (
+        t.ident for t in threading.enumerate() if t.name == "meshkeeper-monitor" and t.ident
+    )
     return time.clock_gettime(time.pthread_getcpuclockid(ident))
 
 

@@ -19,6 +19,8 @@ DECLARED = REQUIRED + private_names.OPTIONAL + private_names.IN_SOURCE
 NOT_TORCHS = {
     *("_getframe", "_current_frames", "_exit", "_run_module_as_main"),  # sys, os and runpy
     *("_DummyThread", "_is_owned", "_target", "_args", "_kwargs"),  # threading
+    *("_SHUTTING_DOWN", "_register_atexit", "_current_exceptions"),  # threading and sys
+    *("_bootstrap", "_children"),  # multiprocessing
     *("_replace", "_asdict", "_fields", "_make"),  # named tuples
     *("_Z", "_ZTV"),  # C++ symbols
     *("_dispatch", "_meshkeeper_label"),  # ours

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
@@ -123,6 +124,11 @@ def spare(argument: object) -> bool:
     if argument is not None and not isinstance(argument, bool):
         raise InvalidConfigError(f"spare must be True or False, not {quoted(argument)}")
     return switch("MESHKEEPER_SPARE") if argument is None else argument
+
+
+def host_name() -> str:
+    """In a container the host name is the container's, so a variable can name the machine."""
+    return variable("MESHKEEPER_NODE_NAME") or socket.gethostname()
 
 
 def run_id() -> str:

@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.transport.dialing import Credentials, Dialer
 
 from .._arguments import settings
-from .._torch import backends, devices
-from . import launch, tcp_store, watching
+from .._health.watching.crashes import fatal_exception
+from .._torch import backends, devices, recorder
+from . import launch, slow_exit, tcp_store
 from .default_group import WorldSettings
 from .membership import Caller, Membership
 
@@ -202,6 +203,11 @@ class Process:
         membership, self.membership = self.membership, None
         if membership:
             membership.leave()
+            session = membership.session
+            if session.watched and session.footing.has_stood:
+                slow_exit.note_departure(
+                    session.claim, membership.driver.connection.dialer.addresses
+                )
 
     def _leave_if_stale(self) -> None:
         if self.membership and self.membership.stale:
@@ -256,9 +262,9 @@ def _after_fork() -> None:
 
 def at_exit() -> None:
     """Say goodbye. The groups stay, as they do in plain torch: later exit handlers may use them."""
-    crashed = watching.fatal_exception() is not None
+    crashed = fatal_exception() is not None
     if membership := _current.membership:
-        membership.watching.report(watching.fatal_exception())
+        membership.watching.report(fatal_exception())
         membership.say_goodbye(died=crashed)
     if not crashed:
         tcp_store.finish_lingering()
@@ -266,3 +272,7 @@ def at_exit() -> None:
 
 os.register_at_fork(after_in_child=_after_fork)
 atexit.register(at_exit)
+# Many scripts make their default group before their client, so this is done on import.
+with suppress(InvalidConfigError):  # The client raises it.
+    if settings.watching():
+        recorder.turn_on()

@@ -13,7 +13,7 @@ import math
 import os
 import re
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ _KIND = re.compile(r"barrier$|^(all_reduce|all_gather|reduce_scatter|all_to_all)
 _FINISHED = rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"'
 _COUNT = re.compile(_FINISHED + rb"(-?\d+)")
 _UNEQUAL_COUNT = re.compile(_FINISHED + rb'(?!\2")(-?\d+)')
+_FINISHED_COUNT = re.compile(rb'"last_completed_collective":"(-?\d+)')
 _EQUAL_INPUTS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
@@ -92,6 +93,8 @@ class GroupFacts:
     routes: tuple[transfer_log.Route, ...]
     is_connecting: bool
     """NCCL has been given its first collective, which it records once all members are there."""
+    recorder_id: str | None = None
+    """Where it is known, this tells the group's entries from those of an earlier namesake."""
 
     @property
     def owner(self) -> tuple[str, bool]:
@@ -136,6 +139,11 @@ def statuses() -> dict[str, bytes]:
 def unfinished(texts: Mapping[str, bytes]) -> dict[Key, Count]:
     """A recorder never forgets a group, so this passes over the idle ones without reading them."""
     return _read_counts(_UNEQUAL_COUNT, texts)
+
+
+def total_finished(texts: Mapping[str, bytes]) -> int:
+    """This is equal on ranks that have come equally far in the same program."""
+    return sum(max(int(n), 0) for text in texts.values() for n in _FINISHED_COUNT.findall(text))
 
 
 def _read_counts(pattern: re.Pattern[bytes], texts: Mapping[str, bytes]) -> dict[Key, Count]:
@@ -234,26 +242,22 @@ def _facts(group: ProcessGroup, backend: Any, is_one_of_two: bool) -> GroupFacts
     if is_one_of_two:
         routes = tuple(route for route in routes if route.on_cpu == is_gloo)
     sequence = getattr(backend, "_get_sequence_number_for_group", int)()
-    is_first = sequence == 1 and type(backend).__name__ == "ProcessGroupNCCL"
+    recorder_id = str(backend.uid) if type(backend).__name__ == "ProcessGroupNCCL" else None
     return GroupFacts(
         group.group_name + (_CPU_HALF if is_gloo and is_one_of_two else ""),
         is_gloo,
-        group.group_desc,
+        "" if group.group_desc == "undefined" else group.group_desc.removeprefix("mesh_"),
         _members[group],
         group.rank(),
         max(sequence - sum(route.started for route in routes), 0) if is_gloo else sequence,
         routes,
-        is_first and not _has_connected(group),
+        sequence == 1 and recorder_id is not None and not _has_connected(group, recorder_id),
+        recorder_id,
     )
 
 
-def _has_connected(group: ProcessGroup) -> bool:
-    """NCCL's recorder lists a group from then on. Asking the backend could block on its lock."""
-    if group not in _connected and group.group_name in _listed(_dumps()["nccl"](False, False)):
+def _has_connected(group: ProcessGroup, recorder_id: str) -> bool:
+    """NCCL's recorder counts a group from then on. Asking the backend could block on its lock."""
+    if group not in _connected and ("nccl", recorder_id) in counts():
         _connected.add(group)
     return group in _connected
-
-
-def _listed(dump: bytes) -> Container[str]:
-    names: dict[str, object] = json.loads(dump)["pg_config"]
-    return names

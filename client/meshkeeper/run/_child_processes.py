@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from .._arguments import launchers
 from .._arguments.variables import whole_or_none
 
 _PARENT = "MESHKEEPER_SHARING_PARENT"
 """Set for children: a process's id, its job, and the size of its world or `joined`."""
+_WATCHED_PARENT = "MESHKEEPER_WATCHED_PARENT"
+"""Set for children: a process's id, the rank that it is watched as, and the path of a marker."""
 
 
 def announce(job: str, *, joined: bool) -> None:
@@ -55,3 +61,39 @@ def launch_size() -> int:
     """0 unless torchrun's variables give this process a rank."""
     size = os.environ.get("WORLD_SIZE", "").strip()
     return int(size) if size.isdecimal() and "RANK" in os.environ else 0
+
+
+def take_rank(rank: int) -> Callable[[], bool]:
+    """Tell a watched parent and later children that this process is watched as a rank.
+
+    A launcher's task may itself start the ranks, as one task for each node does. It has then joined
+    with a rank that it must give up. The function that is returned says whether that has happened.
+    """
+    supersede_parent()
+    marker = Path(os.environ.get("TMPDIR") or "/tmp", f"meshkeeper-{secrets.token_hex(8)}")
+    os.environ[_WATCHED_PARENT] = f"{os.getpid()} {rank} {marker.absolute()}"
+
+    def is_superseded() -> bool:
+        with suppress(OSError):
+            marker.unlink()
+            return True
+        return False
+
+    return is_superseded
+
+
+def supersede_parent() -> None:
+    if parent := _watched_parent():
+        with suppress(OSError):
+            Path(parent[1]).touch(exist_ok=False)
+
+
+def has_parents_rank(rank: int) -> bool:
+    """Whether this process has only inherited the launcher's variables."""
+    parent = _watched_parent()
+    return parent is not None and parent[0] == str(rank)
+
+
+def _watched_parent() -> list[str] | None:
+    pid, *rest = os.environ.get(_WATCHED_PARENT, "").split(" ", 2)
+    return rest if len(rest) == 2 and pid != str(os.getpid()) else None

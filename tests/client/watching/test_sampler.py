@@ -52,7 +52,7 @@ def sample(monkeypatch):
     clock, reads = Clock(), []
     monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(recorder, "used_groups", lambda: [group()])
-    sampler = module.Sampler(0, 1.0)
+    sampler = module.Sampler(0)
 
     def run(seconds, counts, entries, in_torch):
         monkeypatch.setattr(recorder, "statuses", lambda: status(counts))

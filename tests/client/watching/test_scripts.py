@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import meshkeeper
 from meshkeeper import InvalidConfigError
-from meshkeeper._health.watching import neighbours
+from meshkeeper._health.watching import other_processes
 from meshkeeper._runtime import process
 from tests.client import kit
 from tests.client.watching.jobs import await_verdict, command, functions, verdict
@@ -177,7 +177,7 @@ def test_a_worker_knows_its_own_standstill_and_tells_a_coordinator_that_comes_ba
     server.kill()
     server.start()
     await_verdict(server, "stalled", [1])
-    assert "on_rank" in functions({"stack": neighbours.stack_of("job", launch.pid(1))})
-    assert neighbours.stack_of("another-job", launch.pid(1)) == ()
+    assert "on_rank" in functions({"stack": other_processes.stack_of("job", launch.pid(1)).lines})
+    assert other_processes.stack_of("another-job", launch.pid(1)).lines == ()
     ranks.signal("named")
     launch.results()

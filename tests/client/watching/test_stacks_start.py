@@ -4,8 +4,8 @@ import runpy
 
 SCRIPT = """\
 import threading
-from meshkeeper._watching import stacks
-stack = stacks.stack_of(threading.get_ident())
+from meshkeeper._health.watching import stacks
+stack = stacks.stack_of(threading.get_ident()).lines
 """
 
 

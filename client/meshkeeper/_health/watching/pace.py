@@ -7,12 +7,15 @@ import math
 from collections.abc import Sequence
 from operator import index
 
-from meshkeeper_proto.protocol.messages import Pace
+from meshkeeper_proto.limits import MAX_LAPS
+from meshkeeper_proto.protocol.messages import Lap, Pace
 
 from ..._torch.recorder import GroupFacts
 
 # Longer than any step in which a slow rank could be found, so that all windows see the same.
 _IN_USE_SECONDS = 30.0
+# A shorter lap has too few samples to say how it was spent.
+_SHORTEST_LAP_SECONDS = 0.15
 
 _Use = tuple[str, int, int | None, str]
 """A group's name and size, with a transfer's peer and kind, or with None and "" for collectives."""
@@ -24,10 +27,24 @@ class PaceMeter:
         self._sampled = self._working = 0.0
         self._counts: dict[_Use, int] = {}
         self._last_used: dict[_Use, float] = {}
+        self._finished = 0
+        self._lap_seconds = self._lap_working = 0.0
+        self._laps: list[Lap] = []
 
     def add(self, seconds: float, working: bool) -> None:
         self._sampled += seconds
         self._working += seconds * working
+        self._lap_seconds += seconds
+        self._lap_working += seconds * working
+
+    def note_finished(self, finished: int) -> None:
+        """A change in the number of finished operations ends a lap."""
+        if finished == self._finished:
+            return
+        if self._lap_seconds >= _SHORTEST_LAP_SECONDS and len(self._laps) < MAX_LAPS:
+            waiting = max(self._lap_seconds - self._lap_working, 0.0)
+            self._laps.append(Lap(self._finished, self._lap_working, waiting))
+        self._finished, self._lap_seconds, self._lap_working = finished, 0.0, 0.0
 
     def take(self, groups: Sequence[GroupFacts], now: float) -> Pace:
         """The pace since the last one."""
@@ -47,10 +64,11 @@ class PaceMeter:
         seconds = now - self._since
         share = self._working / self._sampled if self._sampled else 1.0
         self._since, self._sampled, self._working, self._counts = now, 0.0, 0.0, counts
-        return Pace(seconds, share * seconds, sum(new.values()), self._signature(groups))
+        laps, self._laps = tuple(self._laps), []
+        return Pace(seconds, share * seconds, sum(new.values()), self._signature(groups), laps)
 
     def _signature(self, groups: Sequence[GroupFacts]) -> int:
-        """Of the sizes of the groups in use, and of where this rank's transfers go."""
+        """A digest of the sizes of the groups in use, and of where this rank's transfers go."""
         roles = []
         for group in groups:
             uses = [use for use in self._last_used if use[0] == group.name]

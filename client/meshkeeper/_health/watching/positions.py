@@ -9,8 +9,10 @@ from operator import index
 from typing import NamedTuple
 
 from meshkeeper_proto.limits import MAX_RECENT_OPERATIONS
+from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Position
 
+from ..._torch.patches.group_calls import NEW_GROUP, GroupCall
 from ..._torch.patches.transfer_log import Route
 from ..._torch.recorder import GLOO, GroupFacts, Key, Recorded
 
@@ -46,8 +48,38 @@ def positions(
     return [position for position, _ in sorted(found, key=lambda pair: -pair[1])]
 
 
+def call_positions(calls: Sequence[GroupCall], ages: Mapping[GroupCall, float]) -> list[Position]:
+    """Calls that make groups count as collectives. `ages` has those that are under way."""
+    by_sequence = defaultdict(list)
+    for call in calls:
+        if call.world_size > 1:
+            by_sequence[call.sequence].append(call)
+    found = []
+    for sequence, (*earlier, last) in by_sequence.items():
+        recent = tuple(map(_call, (*earlier, last)))
+        is_pending = last in ages and len(last.ranks) > 0
+        members = Ranks.of(last.ranks if is_pending else range(last.world_size))
+        name = sequence if sequence == last.kind else f"{last.kind} {sequence}"
+        pending = recent[-1:] if is_pending else ()
+        found.append(Position(name, "", members, last.number, recent, pending, ages.get(last, 0.0)))
+    return found
+
+
+def last_position(groups: Sequence[GroupFacts], entries: Sequence[Recorded]) -> Position | None:
+    """The position on the group of the latest collective."""
+    last = next((entry for entry in reversed(entries) if not entry.is_transfer), None)
+    own = [group for group in groups if last and group.owner == last.owner]
+    return next(iter(positions(own, entries, Ages(0.0, {}, {}, {}))), None)
+
+
+def _call(call: GroupCall) -> Operation:
+    asked = Ranks.of(call.ranks).named() if call.kind == NEW_GROUP and call.ranks else ""
+    return Operation(call.kind, call.number, asked, site=call.site)
+
+
 def _position(group: GroupFacts, entries: Sequence[Recorded], ages: Ages) -> tuple[Position, float]:
     """With the age of what is pending, or -1."""
+    entries = [entry for entry in entries if group.recorder_id in (None, entry.key[1])]
     # A group that has started no collective finds only those of an earlier one with its name.
     collectives = [entry for entry in entries if not entry.is_transfer and group.collectives]
     unfinished = [_recorded(_collective(e), e, ages) for e in collectives if not e.finished][:1]

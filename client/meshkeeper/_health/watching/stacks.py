@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import gc
 import itertools
+import os
+import re
 import sys
 import threading
 import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from types import FrameType
-
-from meshkeeper_proto.limits import MAX_STACK_FRAMES
-from meshkeeper_proto.protocol.messages import Crash
+from typing import NamedTuple, TypeVar
 
 from ..._arguments.call_sites import call_site, short_path
+
+Result = TypeVar("Result")
 
 # The modules from which torch makes its blocking calls. DDP waits inside the backward pass, and a
 # thread that waits for another may have left the training to it.
@@ -20,85 +24,134 @@ _WAITING_IN = (
     *("torch.distributed", "torch._ops", "torch.futures", "torch.autograd", "torch.nn.parallel"),
     *("meshkeeper._torch", "threading"),
 )
-_LAUNCHERS = ("runpy", "meshkeeper.run._command", "meshkeeper.cli", "meshkeeper.__main__")
+_MESHKEEPER = f"{Path(__file__).parents[2]}/"
+_STANDARD_LIBRARY = f"{os.path.dirname(threading.__file__)}/"
+_LAUNCHERS = (
+    "<frozen runpy>",
+    *(_STANDARD_LIBRARY + part for part in ("runpy.py", "multiprocessing/process.py")),
+    *(_MESHKEEPER + part for part in ("run/_command/", "cli/", "__main__.py")),
+)
+# Installed packages, and code that was generated or has no file.
+_NOT_THE_USERS = re.compile(r"/(site|dist)-packages/|/torchinductor_|^<")
 
 
-def frame_of(thread: int) -> FrameType | None:
-    """Of the main thread, if that one has ended."""
-    frames = _all_frames()
-    try:
-        return frames.get(thread) or frames.get(threading.main_thread().ident or 0)
-    finally:
-        # It refers back to this frame. That cycle would keep the variables of every thread's
-        # functions, such as tensors, after those have returned.
-        frames.clear()
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+
+    @property
+    def is_the_users(self) -> bool:
+        is_library = self.path.startswith((_STANDARD_LIBRARY, _MESHKEEPER))
+        return not (is_library or _NOT_THE_USERS.search(self.path))
+
+    def __str__(self) -> str:
+        return f"{short_path(self.path, 200)}:{self.line} in {self.function}"
 
 
-def _all_frames() -> dict[int, FrameType]:
-    # In these releases, a collection that starts inside the call can deadlock the interpreter.
-    if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
-        gc.disable()
-        try:
-            return sys._current_frames()
-        finally:
-            gc.enable()
-    return sys._current_frames()
+class Stack(NamedTuple):
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+
+    @staticmethod
+    def of(frames: Sequence[Frame]) -> Stack:
+        """Leave out the frames of whatever started the program."""
+        # The `meshkeeper` command is itself a script, and a forked child has its parent's frames.
+        start = 0
+        for at, (outer, frame) in enumerate(itertools.pairwise(frames), 1):
+            is_program = frame.function == "<module>" and _is_launcher(outer)
+            is_child = outer.function == "_bootstrap" and "/multiprocessing/" in outer.path
+            if is_program or is_child:
+                start = at
+        return Stack(tuple(itertools.dropwhile(_is_launcher, frames[start:])))
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        return tuple(map(str, self.frames))
+
+    @property
+    def user_frame(self) -> str:
+        """The innermost frame of the user's own code, or an empty string."""
+        return next((str(frame) for frame in reversed(self.frames) if frame.is_the_users), "")
+
+    def is_inside(self, *path_parts: str) -> bool:
+        """Whether one of the frames below the user's own code is in such a file."""
+        inner = itertools.takewhile(lambda frame: not frame.is_the_users, reversed(self.frames))
+        return any(part in frame.path for frame in inner for part in path_parts)
+
+
+def script_has_ended() -> bool:
+    """Whether the interpreter has begun to wait for its threads, which precedes exit handlers."""
+    return bool(vars(threading)["_SHUTTING_DOWN"])
 
 
 def may_be_waiting(thread: int) -> bool:
     """False if the thread is clearly busy with something other than communication."""
-    frame = frame_of(thread)
+    frame = _frame_of(thread)
     return frame is None or str(frame.f_globals.get("__name__")).startswith(_WAITING_IN)
 
 
 def site_of(thread: int) -> str:
     """The line of the user's code that a thread is in, if it may be waiting there."""
-    frame = frame_of(thread)
+    frame = _frame_of(thread)
     in_torch = frame and frame.f_globals.get("__name__") != "threading" and may_be_waiting(thread)
     return call_site(frame) if in_torch else ""
 
 
-def stack_of(thread: int) -> tuple[str, ...]:
-    frame = frame_of(thread)
-    innermost = itertools.islice(traceback.walk_stack(frame), MAX_STACK_FRAMES) if frame else ()
-    return _lines(list(innermost)[::-1])
+def stack_of(thread: int) -> Stack:
+    """Once the script has ended, this is the stack of whichever thread keeps the process alive."""
+    found = [_stack_of(thread)]
+    if script_has_ended():
+        others = [t for t in threading.enumerate() if t is not threading.main_thread()]
+        found[:0] = [_stack_of(t.ident) for t in others if t.ident and not t.daemon]
+    return next((stack for stack in found if stack.user_frame), found[0])
 
 
-def crash_of(error: BaseException | None) -> Crash | None:
-    """None unless the exception is a failure."""
-    if error is None or isinstance(error, GeneratorExit | StopIteration):
-        return None
-    if isinstance(error, SystemExit):
-        if error.code in (None, 0):
-            return None
-        error = error.__context__ or error  # As when `torch.multiprocessing` ends a failed rank.
+def stack_of_error(error: BaseException) -> Stack:
+    """From the program's first frame, even while the exception is still on its way there."""
+    trace = error.__traceback__
+    caller = trace.tb_frame.f_back if trace else None
+    outer = list(traceback.walk_stack(caller))[::-1] if caller else []
+    return _stack([*outer, *traceback.walk_tb(trace)])
+
+
+def exception_of(thread: int) -> BaseException | None:
+    """The exception that a thread is handling."""
+    found: object = _without_collection(sys._current_exceptions).get(thread)
+    found = found[1] if isinstance(found, tuple) else found  # Before Python 3.12.
+    return found if isinstance(found, BaseException) else None
+
+
+def _stack_of(thread: int) -> Stack:
+    frame = _frame_of(thread)
+    return _stack(list(traceback.walk_stack(frame))[::-1] if frame else ())
+
+
+def _stack(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+    return Stack.of([Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames])
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    """If the thread has ended, this is the frame of the main thread."""
+    frames = _without_collection(sys._current_frames)
     try:
-        message = str(error)
-    except Exception:
-        message = ""
-    name = type(error).__name__
-    stack = _lines(list(traceback.walk_tb(error.__traceback__)))
-    return Crash(f"{name}: {message}" if message else name, stack)
+        return frames.get(thread) or frames.get(threading.main_thread().ident or 0)
+    finally:
+        # The dictionary refers back to this frame. That cycle would keep the variables of every
+        # thread's functions, such as tensors, after those functions have returned.
+        frames.clear()
 
 
-def line(path: str, number: int, function: str) -> str:
-    return f"{short_path(path, 200)}:{number} in {function}"
+def _without_collection(read_all_threads: Callable[[], Result]) -> Result:
+    # In these releases, a collection that starts inside the call can deadlock the interpreter.
+    if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
+        gc.disable()
+        try:
+            return read_all_threads()
+        finally:
+            gc.enable()
+    return read_all_threads()
 
 
-def _lines(frames: list[tuple[FrameType, int]]) -> tuple[str, ...]:
-    """Outermost first, from the program's own first frame."""
-    # The `meshkeeper` command is itself a script, and a launcher may run inside a forked child.
-    starts = [
-        i
-        for i, (frame, _) in enumerate(frames[1:], 1)
-        if frame.f_code.co_name == "<module>" and _is_launcher(frames[i - 1][0])
-    ]
-    own = itertools.dropwhile(
-        lambda entry: _is_launcher(entry[0]), frames[max(starts, default=0) :]
-    )
-    return tuple(line(f.f_code.co_filename, number, f.f_code.co_name) for f, number in own)
-
-
-def _is_launcher(frame: FrameType) -> bool:
-    module = getattr(frame.f_globals.get("__spec__"), "name", "")
-    return str(module).startswith(_LAUNCHERS)
+def _is_launcher(frame: Frame) -> bool:
+    return frame.path.startswith(_LAUNCHERS)

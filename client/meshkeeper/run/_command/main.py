@@ -11,7 +11,8 @@ from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.model.text import printable
 
 from .._switch import audit, share
-from .._watch import watch
+from .._watch import note_exit_call, watch
+from . import relaunching
 from .program import run_program
 
 
@@ -33,10 +34,16 @@ def main(argv: Sequence[str]) -> int:
             audit(report=options.report, rules=options.rules, write_rules=options.write_rules)
         if options.watch:
             watch()
+        if options.watch and not options.share:
+            relaunching.install()
     except MeshkeeperError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 2
-    return run_program(command, module=options.module)
+    try:
+        return run_program(command, module=options.module)
+    except SystemExit as error:
+        note_exit_call(error)
+        raise
 
 
 def _parser() -> argparse.ArgumentParser:
