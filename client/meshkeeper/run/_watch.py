@@ -81,7 +81,10 @@ def _join_at_start() -> None:
     launcher = launchers.innermost()
     # In a per-node launch, the launcher counts only its own node's ranks.
     if launcher and not settings.per_node_launch() and not _rank_pid and _may_join():
-        rank, size = launcher.read(launcher.rank), launcher.read(launcher.world_size)
+        # Lightning gives the ranks that it starts no RANK. On the first node, that is LOCAL_RANK.
+        is_local = not variable(launcher.rank) and variable("NODE_RANK") == "0"
+        rank = launcher.read(launcher.local_rank if is_local else launcher.rank)
+        size = launcher.read(launcher.world_size)
         if size > 1 and not _child_processes.has_parents_rank(rank):
             _join_early(rank, size, _master_address() or settings.scheduler_id())
 

@@ -122,5 +122,33 @@ def diagnose(server, expected, culprits, blocked=None):
     return found
 
 
+def await_diagnosis(server, is_expected, timeout=60):
+    """Poll until `is_expected(diagnosis)`, and return that diagnosis as a message."""
+    last = [None]
+
+    def has_come():
+        time.sleep(0.05)
+        last[0] = server.get("jobs") and server.call("Diagnose", pb.NameRequest(name="job"))
+        return last[0] and is_expected(last[0])
+
+    wait_until(has_come, timeout, last)
+    return last[0]
+
+
+def await_culprit(server, rank, line):
+    """Wait until the job is stalled on that rank alone, at that line of the user's."""
+
+    def is_named(found):
+        named = [(culprit.rank, line in culprit.user_frame) for culprit in found.culprits]
+        return (found.verdict, named) == ("stalled", [(rank, True)])
+
+    return await_diagnosis(server, is_named).culprits[0]
+
+
+def kinds(server):
+    """Of the events on the job's timeline."""
+    return [event["kind"] for event in command(server, "events", "job")]
+
+
 def functions(culprit):
     return [frame.rpartition(" in ")[2] for frame in culprit["stack"]]

@@ -24,7 +24,7 @@ def install() -> None:
     @functools.wraps(plain)
     def start(self: subprocess.Popen[Any], args: Any, *others: Any, **options: Any) -> None:
         if isinstance(args, list | tuple) and _gives_a_rank(options.get("env")):
-            args = args if options.get("shell") else _watched(list(args))
+            args = args if options.get("shell") else watched_command(list(args))
         plain(self, args, *others, **options)
 
     subprocess.Popen.__init__ = start  # type: ignore[method-assign]
@@ -35,7 +35,8 @@ def _gives_a_rank(environment: Mapping[str, str] | None) -> bool:
     return any(name in given and given[name] != os.environ.get(name) for name in _RANK_VARIABLES)
 
 
-def _watched(command: list[Any]) -> list[Any]:
+def watched_command(command: list[Any]) -> list[Any]:
+    """Make `PYTHON SCRIPT ...` or `PYTHON -m MODULE ...` run watched. Any other stays as it is."""
     if command[:1] != [sys.executable]:
         return command
     start = next((at for at, word in enumerate(command) if at and word not in _FLAGS_OF_PYTHON), 0)
