@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError, MeshkeeperError
 from meshkeeper_proto.model.text import printable, quoted
 
-from .._health.recovery import alarm, freeing
+from .._health.recovery import freeing, taint
 from .._protocol.requests import ANSWER_SECONDS
 from .._runtime import process
 from .._runtime.membership import Membership
@@ -314,4 +314,4 @@ class Attempt:
 
 def describe(error: BaseException) -> str:
     line = f"{type(error).__name__}: {error}".partition("\n")[0]
-    return printable(line.removesuffix(alarm.ADVICE))  # The loop recovers by itself.
+    return printable(line.removesuffix(taint.ADVICE))  # The loop recovers by itself.
