@@ -51,7 +51,7 @@ class ScriptedJob:
             self._report(rank)
 
     def move_on(self):
-        blocked, self._run = self._run.blocked, Run(_STEP)
+        blocked, self._run, self._since = self._run.blocked, Run(_STEP), time.monotonic()
         for rank in blocked:
             self.send(rank, m.Progress(self._joined[rank].generation))
 

@@ -17,16 +17,17 @@ from .catalog import definitions, names
 from .catalog.quotas import Ledger
 from .catalog.templates import Templates
 from .durable import TEMPLATES, DropJob, DropMesh, JobRecord, Write
-from .facts.link_status import LinkedHang, LinkStatus
+from .facts.diagnosis import Diagnosis
+from .facts.link_status import LinkStatus
 from .garbage import drop_frames
 from .groups import deadlock, grants, waits
 from .links.board import LinkBoard, forget_links_of
-from .links.following import follow
 from .links.state import Directory
 from .membership import eviction, joining, lobby_waits, presence, suspects
 from .state import Effects, Job, Quota, Stream, Timing, Worker
 from .status import timeline
 from .steps import Steps
+from .watching.across_links import follow
 from .watching.watches import Watches
 from .wording import errors, lines
 
@@ -45,8 +46,8 @@ class Coordinator:
         self.idle: dict[str, Job] = {}
         """The most recent last."""
         self._touched: dict[str, Job] = {}
-        self._watches = Watches()
         self.links = LinkBoard()
+        self._watches = Watches(self.links, self.directory)
         self.templates = Templates()
         self._ledger = Ledger(self.records, self.active)
         self._names_sought: dict[object, list[str]] = {}
@@ -223,7 +224,7 @@ class Coordinator:
 
     def follow_links(
         self, job: Job, now: Callable[[], float], scope: Container[str] | None
-    ) -> Steps[LinkedHang | None]:
+    ) -> Steps[Diagnosis | None]:
         """The caller lets time pass between the steps, so that workers can answer."""
         return follow(job, scope, lambda: self.directory(now()), self.links, self._watches)
 
@@ -326,12 +327,10 @@ class Coordinator:
             _on_inquire(job, worker, message)
         elif isinstance(message, LinkState):
             self.links.on_state(self.directory(job.now), job, worker, message)
-        elif isinstance(message, m.Crash) and generation:
-            presence.on_crash(job, generation, worker, message)
+        elif isinstance(message, m.Progress | m.Crash):
+            self._watches.on_message(job, worker, message)
         elif generation is None or worker.stage.is_parked:
             return  # It was dismissed, or sent this before it left its generation.
-        elif isinstance(message, m.Progress):
-            self._watches.on_progress(job, generation, worker, message)
         elif isinstance(message, m.Acquire):
             grants.check_wants(generation, worker, [identity for identity, _ in message.wants])
             self._ledger.admit_groups(job, worker, message)

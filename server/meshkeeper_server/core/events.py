@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.protocol.messages import Claim, Crash
 
-from .facts.diagnosis import Diagnosis
+from .facts.diagnosis import Diagnosis, PostMortem
 from .facts.link_status import LinkChange
 
 FOLD_SECONDS = 1.0
@@ -30,8 +30,9 @@ class EventKind(enum.Enum):
     """A worker's program raised an exception."""
     FINISHED = "finished"
     ENDED = "ended"
-    """Like FINISHED, but some workers had failed or were lost."""
+    """Like FINISHED, but not known to have gone well."""
     SLOW = "slow"
+    QUIET = "quiet"
     STALLED = "stalled"
     MISMATCH = "mismatch"
     BLOCKED_BY_LOSS = "blocked_by_loss"
@@ -58,11 +59,13 @@ class Event:
     diagnosis: Diagnosis | None = None
     """The verdict that begins with it, or that ends with RESUMED."""
     link: LinkChange | None = None
+    post_mortem: PostMortem | None = None
 
     @property
     def likeness(self) -> object:
         """Events about single workers are folded into one if this is equal."""
-        return self.kind, type(self.error), self.crash and self.crash.exception.partition(":")[0]
+        crash = self.crash and (self.crash.exception.partition(":")[0], self.crash.secondary)
+        return self.kind, type(self.error), crash
 
 
 class Journal:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .groups import deadlock
 from .membership import joining, presence, recovery, resizing, spares, suspects
 from .state import Job
+from .watching import post_mortems
 
 # A review looks at everyone who waits. Spacing reviews by their size keeps them to a small share
 # of the time for a huge job, and immediate for a small one.
@@ -28,4 +29,8 @@ def review(job: Job) -> None:
             looked += recovery.review(job, generation, generation.recovery)
             job.unreviewed = True  # It has deadlines of its own.
         looked += presence.review(job, generation)
+        if job.generation is None:
+            post_mortems.note_end(job, generation)
+    elif job.diagnosis and not job.lobbies:
+        post_mortems.note_empty_lobbies(job, job.diagnosis)
     job.next_review = job.now + looked * _PAUSE_PER_RANK

@@ -9,6 +9,7 @@ from typing import Any
 
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.model.identity import Identity
+from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.protocol.messages import (
     Claim,
     Failure,
@@ -18,6 +19,7 @@ from meshkeeper_proto.protocol.messages import (
     Origin,
     Outlook,
     Phase,
+    Progress,
     Terms,
     ToSampler,
     ToWorker,
@@ -26,7 +28,7 @@ from meshkeeper_proto.protocol.messages import (
 
 from .durable import JobRecord, Roster, Write
 from .events import Event, EventKind, Journal
-from .facts.diagnosis import Diagnosis
+from .facts.diagnosis import Diagnosis, RankFailure
 from .facts.job_status import Launch, LaunchStatus, Loss
 from .facts.lifecycle import Presence, Stage
 
@@ -184,6 +186,8 @@ class Worker:
     """Whether it reports its progress."""
     exiting: bool = False
     """Its script has ended well, so the end of its stream is its exit."""
+    lobby_report: tuple[float, Progress] | None = None
+    """When and what it has said of a wait of its script, before it had a seat."""
     changed_at: float = 0.0
     """When it last said Hello or Goodbye, or its stream ended."""
     stream: Stream | None = None
@@ -273,13 +277,17 @@ class Generation:
     """By mesh name and turn."""
     pinned_by: dict[str, tuple[Claim, str]] = field(default_factory=dict)
     """Who first asked for each mesh, and where."""
-    crashed: set[int] = field(default_factory=set)
+    crashed: dict[int, RankFailure] = field(default_factory=dict)
     """The ranks that have reported an exception."""
+    first_failure: RankFailure | None = None
+    """The first of those exceptions that another rank's failure didn't cause."""
+    handling: dict[int, RankFailure] = field(default_factory=dict)
+    """The ranks that are still handling an exception, and may survive it."""
+    watched_meshes: dict[int, tuple[Mesh, ...]] = field(default_factory=dict)
+    """The device meshes that the script has made itself, by their lowest rank."""
     next_round: float = 0.0
     """When witnesses may next be asked about suspects."""
     last_witness: int = -1
-    diagnosis: Diagnosis | None = None
-    """Set while the job is slow or hung."""
     recovery: Recovery | None = None
     inherited: set[str] = field(default_factory=set)
     """Keys of groups from before a recovery that were neither kept nor rebuilt yet."""
@@ -367,6 +375,8 @@ class Job:
     """Connected workers without a seat, by id."""
     spares: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a claim to one, by id."""
+    diagnosis: Diagnosis | None = None
+    """Set while the job is slow, quiet or hung."""
     no_growth_until: float = 0.0
     backoffs: dict[object, Backoff] = field(default_factory=dict)
     history: History = field(default_factory=History)

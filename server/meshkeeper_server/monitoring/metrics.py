@@ -28,7 +28,10 @@ _GAUGES: dict[str, tuple[str, Callable[[JobStatus], float]]] = {
         "The world size, while the job has workers.",
         lambda j: j.workers_expected,
     ),
-    "ranks_blocked": ("Ranks that a hang blocks.", lambda j: len(j.diagnosis.blocked)),
+    "ranks_blocked": (
+        "Ranks that a hang blocks.",
+        lambda j: len(j.diagnosis.numbering.own(j.diagnosis.blocked)),
+    ),
     "culprits": (
         "Ranks that a hung or slow job waits for.",
         lambda j: len(j.diagnosis.culprit_ranks),
@@ -36,6 +39,10 @@ _GAUGES: dict[str, tuple[str, Callable[[JobStatus], float]]] = {
     "hung_seconds": (
         "For how long the job has been hung, or 0.",
         lambda j: j.trouble_seconds if j.diagnosis.verdict.is_hang else 0,
+    ),
+    "quiet_seconds": (
+        "For how long a quiet job has issued no operation, or 0.",
+        lambda j: j.trouble_seconds if j.diagnosis.verdict is Verdict.QUIET else 0,
     ),
     "slowdown": (
         "How many times as long as their peers the job's slow ranks work, or 0.",

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
-from meshkeeper_proto.model.link import Member
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.facts.diagnosis import Diagnosis, Verdict
-from ..core.facts.link_status import LinkedCulprit, LinkedHang
-from ..core.status.snapshot import diagnosis_of
+from ..core.state import Job
+from ..core.status import timeline
+from ..core.status.snapshot import diagnosis_of, join_notes
 from ..core.steps import TICK_BUDGET
-from ..core.wording import linked_hangs, verdicts
+from ..core.wording import diagnosis_messages, verdicts
 from ..leader.fairness import with_pauses
 from ..leader.term import Term
 
@@ -22,80 +22,47 @@ _PAUSE_SECONDS = 0.05
 
 async def diagnose(term: Term, name: str, scope: Container[str] | None) -> pb.Diagnosis:
     job, linked = term.core.view(name, term.now(), scope), None
-    if job.record.links and not diagnosis_of(job).verdict.is_hang:
+    if _may_lead_across_a_link(job):
         steps = term.core.follow_links(job, term.now, scope)
         linked = await with_pauses(steps, TICK_BUDGET, _PAUSE_SECONDS)
         job = term.core.view(name, term.now(), scope)
-    generation, diagnosis = job.generation, diagnosis_of(job)
-    absent = set()
+    generation, diagnosis = job.generation, linked or diagnosis_of(job)
+    if not (generation or job.lobbies):
+        return _of_idle(job)
+    notes = () if diagnosis.verdict.is_hang else join_notes(job)
+    absent = []
     if generation:
-        absent = {
+        absent = [
             *generation.disconnected,
             *(r for r, w in generation.gone.items() if not w.stream),
-        }
-    if linked:
-        return await asyncio.to_thread(_write_linked, name, linked, absent, job.now)
+        ]
     # Folding a huge job's lists of ranks takes too long for the event loop.
-    message = await asyncio.to_thread(_write, job.name, diagnosis, absent, job.now)
+    message = await asyncio.to_thread(_write, name, diagnosis, absent, job.now)
+    message.notes.extend(notes)
     if diagnosis.verdict is Verdict.UNKNOWN:
-        message.headline = verdicts.no_data(job.name, is_running=generation is not None)
+        message.headline = verdicts.no_data(name) if generation else verdicts.joining(name)
     return message
 
 
-def _write(job: str, diagnosis: Diagnosis, absent: set[int], now: float) -> pb.Diagnosis:
-    is_known = diagnosis.verdict is not Verdict.UNKNOWN
+def _may_lead_across_a_link(job: Job) -> bool:
+    if job.diagnosis and job.diagnosis.verdict.is_hang:
+        return bool(job.diagnosis.numbering.firsts)
+    return bool(job.generation and job.record.links)
+
+
+def _write(job: str, diagnosis: Diagnosis, absent: list[int], now: float) -> pb.Diagnosis:
+    message = diagnosis_messages.of_running(job, diagnosis, now)
+    if ranks := codec.write_some_ranks(sorted(absent)):
+        message.absent.CopyFrom(ranks)
+    return message
+
+
+def _of_idle(job: Job) -> pb.Diagnosis:
+    ending = timeline.last_ending(job.record)
+    if ending and ending.post_mortem:
+        return pb.Diagnosis.FromString(ending.post_mortem)
     return pb.Diagnosis(
-        verdict=diagnosis.verdict.value,
-        seconds=now - diagnosis.since if diagnosis.culprits or diagnosis.blocked else 0,
-        headline=verdicts.headline(job, diagnosis, now) if is_known else "",
-        culprits=[
-            pb.Culprit(
-                rank=culprit.worker.rank,
-                host=culprit.worker.host,
-                pid=culprit.worker.pid,
-                reason=verdicts.reason(culprit),
-                stack=culprit.stack,
-            )
-            for culprit in diagnosis.culprits
-        ],
-        culprit_ranks=codec.write_some_ranks(diagnosis.culprit_ranks),
-        blocked=codec.write_some_ranks(diagnosis.blocked),
-        absent=codec.write_some_ranks(sorted(absent)),
-        chain=[
-            pb.WaitStep(
-                waiting=codec.write_some_ranks(wait.waiting),
-                awaited=codec.write_some_ranks(wait.awaited),
-                text=verdicts.wait(wait),
-            )
-            for wait in diagnosis.chain
-        ],
-    )
-
-
-def _write_linked(job: str, hang: LinkedHang, absent: set[int], now: float) -> pb.Diagnosis:
-    """Its lists of ranks have only the job's own."""
-
-    def ours(members: Iterable[Member]) -> pb.RankList | None:
-        return codec.write_some_ranks([rank for of, rank in members if of == job])
-
-    def culprit(named: LinkedCulprit) -> pb.Culprit:
-        of, rank = named.member
-        message = pb.Culprit(job=of * (of != job), rank=rank, reason=linked_hangs.reason(named))
-        if details := named.details:
-            message.host, message.pid = details.worker.host, details.worker.pid
-            message.stack.extend(details.stack)
-        return message
-
-    return pb.Diagnosis(
-        verdict=hang.verdict.value,
-        seconds=now - hang.since,
-        headline=linked_hangs.headline(job, hang, now),
-        culprits=map(culprit, hang.culprits),
-        culprit_ranks=ours(hang.all_culprits),
-        blocked=ours(hang.blocked),
-        absent=codec.write_some_ranks(sorted(absent)),
-        chain=[
-            pb.WaitStep(waiting=ours(s.waiting), awaited=ours(s.awaited), text=linked_hangs.wait(s))
-            for s in hang.chain
-        ],
+        verdict=Verdict.UNKNOWN.value,
+        headline=verdicts.not_running(job.name, ending.text if ending else ""),
+        ended_at=ending.at if ending else 0,
     )

@@ -15,7 +15,7 @@ from ..core.facts.lifecycle import Presence
 from ..core.facts.link_status import LinkStatus
 from ..core.state import Job, Worker
 from ..core.status.snapshot import status_of, workers_of
-from ..core.wording import lines
+from ..core.wording import diagnosis_messages, lines
 from ..core.wording import links as link_wording
 
 _BLOCKS_COMPARED = 8
@@ -26,6 +26,11 @@ def summaries(job: Job) -> list[pb.JobSummary]:
 
 
 def summary(status: JobStatus) -> pb.JobSummary:
+    trouble = _trouble(status)
+    culprit = next(iter(trouble.culprits), None)
+    if culprit:
+        culprit.ClearField("stack")
+        culprit.ClearField("child")
     return pb.JobSummary(
         name=status.name,
         state=status.state.value,
@@ -41,6 +46,21 @@ def summary(status: JobStatus) -> pb.JobSummary:
         spares=status.spares,
         launch_size=status.launch_size,
         verdict=status.diagnosis.verdict.value,
+        culprit_ranks=trouble.culprit_ranks if trouble.HasField("culprit_ranks") else None,
+        culprit=culprit,
+        verdict_seconds=trouble.seconds,
+    )
+
+
+def _trouble(status: JobStatus) -> pb.Diagnosis:
+    """As much of the job's diagnosis as a list of jobs shows."""
+    if status.post_mortem:
+        return pb.Diagnosis.FromString(status.post_mortem)
+    diagnosis = status.diagnosis
+    return pb.Diagnosis(
+        seconds=status.trouble_seconds,
+        culprits=[diagnosis_messages.culprit(named, diagnosis) for named in diagnosis.culprits[:1]],
+        culprit_ranks=diagnosis_messages.own_ranks(diagnosis.culprit_ranks, diagnosis.numbering),
     )
 
 
@@ -50,6 +70,7 @@ def description(status: JobStatus, job_links: Sequence[LinkStatus] = ()) -> pb.J
         summary=summary(status),
         meshes=map(codec.write_mesh_version, status.meshes),
         pins=status.pins,
+        watched_meshes=map(codec.write_mesh, status.watched_meshes),
         waits=[*lines.waits(status), *map(link_wording.progress, awaited)],
         links=map(link, job_links),
         errors=[pb.Event(at=at, text=lines.with_kind(error)) for at, error in status.errors],

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.model.identity import Identity
-from meshkeeper_proto.model.mesh import MeshVersion
+from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.protocol.messages import Claim, Terms
 
 from .diagnosis import Diagnosis
@@ -172,6 +172,9 @@ class JobStatus:
     state: JobState
     failed: bool
     """It is idle, and its last run ended badly."""
+    post_mortem: bytes
+    """While it is idle: that of its last run, as the timeline stores it."""
+    watched_meshes: tuple[Mesh, ...]
     generation: int
     """The number of the latest one, or 0."""
     world_size: int
@@ -196,7 +199,7 @@ class JobStatus:
     recovery: RecoveryStatus | None
     diagnosis: Diagnosis
     trouble_seconds: float
-    """For how long the job has been slow or hung, or 0."""
+    """For how long the job has been slow, quiet or hung, or 0."""
     errors: tuple[tuple[float, MeshkeeperError], ...]
     losses: tuple[Loss, ...]
     counts: Counts

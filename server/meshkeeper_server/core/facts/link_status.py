@@ -6,9 +6,6 @@ import enum
 from dataclasses import dataclass
 
 from meshkeeper_proto.model.link import LinkDefinition, Member
-from meshkeeper_proto.protocol.messages import Operation
-
-from .diagnosis import Culprit, Obstacle, Verdict
 
 
 class LinkCondition(enum.Enum):
@@ -44,10 +41,14 @@ class LinkWait:
     first: LinkAsk
     seconds: float
     missing: tuple[MissingSide, ...]
+    timed_out: tuple[Member, ...] = ()
+    """Those that asked and gave up. They count as missing only if nobody else is."""
 
     @property
     def culprits(self) -> list[int]:
         """Each by its number in its own job."""
+        if not self.missing:
+            return [rank for _, rank in self.timed_out]
         return [rank for side in self.missing for rank in side.ranks]
 
 
@@ -71,39 +72,3 @@ class LinkChange:
     definition: LinkDefinition
     reason: str = ""
     """Why it broke."""
-
-
-@dataclass(frozen=True, slots=True)
-class LinkedWait:
-    """As an `OperationWait`, among the ranks of several jobs."""
-
-    waiting: tuple[Member, ...]
-    operation: Operation
-    link: str
-    """Its name, if the operation is on a link."""
-    group: str
-    peer: Member | None
-    awaited: tuple[Member, ...] = ()
-    obstacle: Obstacle = Obstacle.DIFFERENT
-
-
-@dataclass(frozen=True, slots=True)
-class LinkedCulprit:
-    member: Member
-    details: Culprit | None
-    """None if the reader may not see its job."""
-    started: LinkedWait | None
-    """In a mismatch: what it has started."""
-
-
-@dataclass(frozen=True, slots=True)
-class LinkedHang:
-    """As a `Diagnosis`, of a job whose waits lead across a link."""
-
-    verdict: Verdict
-    since: float
-    all_culprits: tuple[Member, ...]
-    culprits: tuple[LinkedCulprit, ...]
-    """The first few of them."""
-    blocked: tuple[Member, ...]
-    chain: tuple[LinkedWait, ...]

@@ -57,7 +57,7 @@ def for_group(job: Job, generation: Generation, group: Group) -> GroupWait:
 
 
 def _for_group(generation: Generation, group: Group) -> GroupWait:
-    missing = _missing_members(generation, group) or [
+    missing = missing_members(generation, group) or [
         w for w in _members(generation, group) if w.claim.rank not in group.waiting
     ]
     behind = _root_causes(generation, group, missing)
@@ -75,7 +75,7 @@ def _members(generation: Generation, group: Group) -> Iterable[Worker]:
     return map(generation.seats.__getitem__, group.members)
 
 
-def _missing_members(generation: Generation, group: Group) -> list[Worker]:
+def missing_members(generation: Generation, group: Group) -> list[Worker]:
     """Leaves out those who asked and gave up: they aren't the cause."""
 
     def is_missing(worker: Worker) -> bool:
@@ -97,7 +97,7 @@ def _root_causes(
         if awaited is None or awaited in seen_groups:
             continue
         seen_groups.add(awaited)
-        for worker in _missing_members(generation, awaited):
+        for worker in missing_members(generation, awaited):
             if worker not in seen_workers:
                 seen_workers.add(worker)
                 queue.append(worker)

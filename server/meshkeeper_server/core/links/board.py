@@ -18,6 +18,7 @@ from . import forming, standing
 from .state import Directory, Instance, Link, Party, refuse
 
 _REVIEW_SECONDS = 0.2
+_TIMEOUT_MEMORY_SECONDS = 60.0
 
 
 class LinkBoard:
@@ -26,6 +27,8 @@ class LinkBoard:
         """By key: those that somebody asks for or holds."""
         self._keys: dict[tuple[str, int], set[str]] = {}
         """By job and worker: the links that it has asked for and not let go of."""
+        self._awaited: dict[str, list[Link]] = {}
+        """By job: the links that its workers asked for, as of the last review."""
         self._next_review = 0.0
 
     def on_state(self, jobs: Directory, job: Job, worker: Worker, state: LinkState) -> None:
@@ -50,7 +53,7 @@ class LinkBoard:
         if jobs.now < self._next_review:
             return
         self._next_review = jobs.now + _REVIEW_SECONDS
-        self._keys = {}
+        self._keys, self._awaited = {}, {}
         for key, link in list(self._links.items()):
             try:
                 if link.instance:
@@ -62,8 +65,15 @@ class LinkBoard:
             parties = _parties(link)
             for party in parties:
                 self._keys.setdefault((party.member[0], party.worker), set()).add(key)
-            if not (link.fault or any(_is_there(jobs, party) for party in parties)):
+            for name in {name for name, _ in link.askers}:
+                self._awaited.setdefault(name, []).append(link)
+            is_remembered = link.fault or jobs.now < link.kept_until
+            if not (is_remembered or any(_is_there(jobs, party) for party in parties)):
                 del self._links[key]
+
+    def awaited_by(self, job: str) -> list[Link]:
+        """A link whose askers have left since the last review may still be among them."""
+        return self._awaited.get(job, [])
 
     def instance(self, key: str) -> Instance | None:
         link = self._links.get(key)
@@ -113,6 +123,7 @@ def _route(jobs: Directory, link: Link, party: Party) -> None:
     if state.phase is LinkPhase.TIMED_OUT:
         wait = forming.wait_of(jobs, link, party.may_see(jobs))
         party.refuse(jobs, wording.timed_out(party.ask, jobs.now - party.since, wait))
+        link.timed_out[member], link.kept_until = party, jobs.now + _TIMEOUT_MEMORY_SECONDS
     link.askers.pop(member, None)
     if state.phase is LinkPhase.ASKING:
         forming.on_ask(jobs, link, party)

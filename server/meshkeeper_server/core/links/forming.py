@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from meshkeeper_proto.errors import InvalidMeshError, MeshkeeperError
-from meshkeeper_proto.model.link import LinkDefinition, check_member_count, outside_world
+from meshkeeper_proto.model.link import LinkDefinition, Member, check_member_count, outside_world
 from meshkeeper_proto.protocol.links import LinkGrant, LinkPhase
 
 from ..durable import LinkRecord
@@ -41,6 +41,7 @@ def on_ask(jobs: Directory, link: Link, party: Party) -> None:
         _refuse_all(jobs, link, party, error, [rival.member[0], job])
     else:
         link.askers[party.member] = party
+        link.timed_out.pop(party.member, None)
         party.tell(jobs)
         _form_if_whole(jobs, link, party)
 
@@ -56,19 +57,35 @@ def review(jobs: Directory, link: Link) -> None:
 def wait_of(jobs: Directory, link: Link, scope: Container[str] | None) -> LinkWait | None:
     if (first := link.first_asker) is None:
         return None
-    definition, missing = first.state.definition, []
-    known = _known_jobs(jobs, link, definition, scope)
+    definition = first.state.definition
+    # A member that timed out may have exited since. Only its successor has to ask anew.
+    timed_out = sorted(
+        member
+        for member, party in link.timed_out.items()
+        if (seat := jobs.seat(member)) is None or seat.id == party.worker
+    )
+    known = _known_jobs(jobs, link, definition, scope) | {job for job, _ in timed_out}
+    missing = _missing_sides(jobs, definition, known, {*link.askers, *timed_out})
+    return LinkWait(first.ask, jobs.now - first.since, tuple(missing), tuple(timed_out))
+
+
+def _missing_sides(
+    jobs: Directory, definition: LinkDefinition, known: Container[str], came: set[Member]
+) -> list[MissingSide]:
+    missing = []
     for side in definition.sides:
         world_size = jobs.world_size(side.job) if side.job in known else 0
-        ranks = tuple(r for r in side.among(world_size) if (side.job, r) not in link.askers)
+        ranks = tuple(r for r in side.among(world_size) if (side.job, r) not in came)
+        if not ranks and any(job == side.job for job, _ in came):
+            continue
         if side.job not in known:
             missing.append(MissingSide(side.job, ranks, None))
         elif not world_size:
             missing.append(MissingSide(side.job, ranks, False))
-        elif ranks:
+        else:
             away = tuple(rank for rank in ranks if not _is_ready(jobs.seat((side.job, rank))))
             missing.append(MissingSide(side.job, ranks, True, away))
-    return LinkWait(first.ask, jobs.now - first.since, tuple(missing))
+    return missing
 
 
 def _known_jobs(
@@ -85,7 +102,7 @@ def _is_ready(seat: Worker | None) -> bool:
 
 
 def _forget_the_absent(jobs: Directory, link: Link) -> None:
-    """They ask again if they come back."""
+    """Drop the askers that are away. They ask again if they come back."""
     link.askers = {m: party for m, party in link.askers.items() if _is_ready(party.seat(jobs))}
 
 
@@ -171,6 +188,7 @@ def _form(jobs: Directory, link: Link, definition: LinkDefinition, parties: list
     for job in definition.jobs:
         jobs.change(job).write(LinkRecord(definition, tag, number))
     link.instance, link.askers, link.fault = Instance.of(definition, grant), {}, None
+    link.timed_out = {}
     for party in parties:
         party.state = replace(party.state, phase=LinkPhase.BUILDING, grant=grant)
         link.instance.holders[party.member] = party

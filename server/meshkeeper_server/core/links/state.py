@@ -129,6 +129,10 @@ class Link:
     """Oldest first. They all have one definition."""
     instance: Instance | None = None
     fault: LinkFault | None = None
+    timed_out: dict[Member, Party] = field(default_factory=dict)
+    """Members that asked and gave up. They are no cause of the others' wait."""
+    kept_until: float = 0.0
+    """The link remembers those members until then, even if nobody asks for it."""
 
     @property
     def first_asker(self) -> Party | None:

@@ -160,6 +160,7 @@ def form(job: Job, launch: Launch, workers: list[Worker], left_over: Sequence[Wo
     _note_formed(job, formed, workers, len(continued.seats if continued else workers))
     generation = job.generation = Generation(formed, workers, release=launch.release)
     generation.elastic = continued.elastic if continued else any(w.terms for w in workers)
+    job.diagnosis = None
     job.unreviewed = True  # Spares may adopt it.
     # Usually the whole lobby gets a seat, and then a huge one is not emptied claim by claim.
     lobby = job.lobbies.get(launch)

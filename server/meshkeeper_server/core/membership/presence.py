@@ -6,7 +6,6 @@ from meshkeeper_proto.protocol.messages import (
     DISMISSED,
     Broken,
     Claim,
-    Crash,
     Failure,
     Hello,
     Origin,
@@ -15,7 +14,7 @@ from meshkeeper_proto.protocol.messages import (
 )
 
 from ..durable import EVICTED_WORKER, UNKNOWN_WORKER, Activity, DropPins, Roster
-from ..events import Event, EventKind
+from ..events import EventKind
 from ..facts.lifecycle import Change, Presence, Stage
 from ..groups import grants, waits
 from ..state import Generation, Job, Stream, Worker
@@ -108,6 +107,9 @@ def on_report(job: Job, generation: Generation, worker: Worker, report: Report) 
 
 
 def on_disconnect(job: Job, worker: Worker) -> None:
+    if worker.exiting:
+        on_goodbye(job, worker, died=False)
+        return
     _detach(job, worker)
     worker.presence = worker.presence.after(Change.STREAM_ENDED)
     if worker.generation:
@@ -118,7 +120,8 @@ def on_disconnect(job: Job, worker: Worker) -> None:
 def on_goodbye(job: Job, worker: Worker, died: bool) -> None:
     _detach(job, worker)
     if worker.generation:
-        _depart(job, worker.generation, worker, Change.DIED if died else Change.GOODBYE)
+        change = Change.DIED if died and not worker.exiting else Change.GOODBYE
+        _depart(job, worker.generation, worker, change)
 
 
 def lose(job: Job, generation: Generation, worker: Worker) -> None:
@@ -127,16 +130,6 @@ def lose(job: Job, generation: Generation, worker: Worker) -> None:
         on_disconnect(job, worker)
     if worker.alive:
         _depart(job, generation, worker, Change.GRACE_OVER)
-
-
-def on_crash(job: Job, generation: Generation, worker: Worker, crash: Crash) -> None:
-    """The first exception usually causes the others, so it is never folded into them."""
-    if worker.claim.rank not in generation.crashed:
-        event = Event(
-            job.now, EventKind.FAILED, job.generation_number, worker=worker.claim, crash=crash
-        )
-        job.journal.add(event, alone=not generation.crashed)
-        generation.crashed.add(worker.claim.rank)
 
 
 def remove_evicted(job: Job, generation: Generation, seat: Worker) -> None:
@@ -166,10 +159,6 @@ def review(job: Job, generation: Generation) -> int:
     if is_empty and all(not worker.alive for worker in gone.values()):
         lost = [rank for rank in gone if gone[rank].presence is Presence.LOST]
         job.generation, job.recent_waits = None, {}
-        troubled = sorted({*lost, *generation.crashed})
-        # Only the vote at the end of an attempt finishes an elastic job, and not a clean exit.
-        is_finished = not troubled and (generation.finished or not generation.elastic)
-        job.note(EventKind.FINISHED if is_finished else EventKind.ENDED, troubled)
         job.write(Activity(False, job.now))
         spares.on_end(job, generation, may_return=bool(lost) and not generation.crashed)
         for seat in generation.seats:
@@ -323,6 +312,9 @@ def _depart(job: Job, generation: Generation, worker: Worker, change: Change) ->
             grants.set_phase(generation, worker, group, (consumed, Phase.RELEASED))
         elif phase is Phase.BUILDING:
             grants.set_phase(generation, worker, group, None)
-    if worker.presence is Presence.LOST and change is not Change.EVICTED:
+    # A job may have finished while no coordinator ran. Then its silence is no loss.
+    is_deserted = len(generation.gone) + len(generation.disconnected) == len(generation.seats)
+    is_missed = worker.has_said_hello or not is_deserted or generation.crashed or job.lobbies
+    if worker.presence is Presence.LOST and change is not Change.EVICTED and is_missed:
         job.note_loss(worker, job.now if worker.claim.rank in generation.crashed else silent_since)
     job.unreviewed = True

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
+from meshkeeper_proto.model.mesh import Mesh
+
+from ..events import EventKind
 from ..facts.diagnosis import Diagnosis, Verdict
 from ..facts.job_status import (
     Counts,
@@ -21,7 +24,10 @@ from ..facts.job_status import (
 from ..groups import waits
 from ..membership import lobby_waits
 from ..state import Generation, Job, Recovery, Worker
+from ..wording import lines
 from . import timeline
+
+_LOBBIES_NOTED = 2
 
 
 @dataclass(slots=True)
@@ -49,11 +55,14 @@ def status_of(job: Job, with_waits: bool = False) -> JobStatus:
         recovery = _recovery_status(job, generation, generation.recovery)
     expected = max((launch.world_size for launch in launches), default=0)
     expected = len(generation.roster.workers) if generation else expected
-    trouble = generation.diagnosis if generation else None
+    trouble = job.diagnosis
+    ending = timeline.last_ending(record) if _state(job) is JobState.IDLE else None
     return JobStatus(
         name=job.name,
         state=_state(job),
-        failed=_state(job) is JobState.IDLE and timeline.has_failed(record),
+        failed=ending is not None and ending.kind == EventKind.ENDED.value and bool(ending.ranks),
+        post_mortem=ending.post_mortem if ending else b"",
+        watched_meshes=_watched_meshes(generation) if generation and with_waits else (),
         generation=job.generation_number,
         world_size=expected or (len(record.roster.workers) if record.roster else 0),
         workers_expected=expected,
@@ -89,6 +98,11 @@ def status_of(job: Job, with_waits: bool = False) -> JobStatus:
     )
 
 
+def _watched_meshes(generation: Generation) -> tuple[Mesh, ...]:
+    by_rank = sorted(generation.watched_meshes.items())
+    return tuple(mesh for _, meshes in by_rank for mesh in meshes)
+
+
 def _count(job: Job, generation: Generation | None) -> _Census:
     census = _Census()
     joining = (worker for worker in job.newcomers.values() if worker.join)
@@ -106,10 +120,16 @@ def _count(job: Job, generation: Generation | None) -> _Census:
 
 
 def diagnosis_of(job: Job) -> Diagnosis:
-    if job.generation and job.generation.diagnosis:
-        return job.generation.diagnosis
+    if job.diagnosis:
+        return job.diagnosis
     seats = job.generation.seats if job.generation else ()
     return _untroubled(any(worker.watched and worker.stream for worker in seats))
+
+
+def join_notes(job: Job) -> tuple[str, ...]:
+    """What `describe` says of the job's lobbies, which a chain of waits is too short for."""
+    waits = (lobby_waits.for_lobby(job, launch) for launch in islice(job.lobbies, _LOBBIES_NOTED))
+    return tuple(lines.progress(job.name, wait) for wait in waits)
 
 
 def _untroubled(is_watched: bool) -> Diagnosis:

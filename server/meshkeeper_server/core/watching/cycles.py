@@ -6,30 +6,30 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from ..steps import Steps
-from .waits import WaitGraph, WaitNode
+from .wait_graph import WaitGraph, WaitNode
 
 Cycle = list[tuple[WaitNode, int]]
 """Each operation, with the rank that it awaits and that is in the next."""
 
-# The exact search is quadratic in a large tangle, so there it settles for the best so far.
+# The exact search is quadratic, so in a large graph it settles for the best cycle so far.
 _MOST_EDGES_SEARCHED = 500_000
 
 
 def shortest(graph: WaitGraph, nodes: Sequence[WaitNode]) -> Steps[Cycle]:
-    """Among `nodes`. Empty if there is none."""
-    tangle = _Tangle()
-    yield from tangle.fill(graph, nodes)
+    """The shortest cycle among `nodes`, which is empty if there is none."""
+    candidates = _Candidates()
+    yield from candidates.fill(graph, nodes)
     best: Cycle = []
     for start in nodes:
-        if len(best) in (1, 2) or (best and tangle.searched > _MOST_EDGES_SEARCHED):
+        if len(best) in (1, 2) or (best and candidates.searched > _MOST_EDGES_SEARCHED):
             break
-        if start in tangle.after:
-            best = (yield from tangle.cycle_through(start, len(best) or len(nodes) + 1)) or best
-            yield from tangle.remove([start])
+        if start in candidates.after:
+            best = (yield from candidates.cycle_through(start, len(best) or len(nodes) + 1)) or best
+            yield from candidates.remove([start])
     return best
 
 
-class _Tangle:
+class _Candidates:
     """The nodes that may yet be on a cycle: each has an edge to one of them, and from one."""
 
     def __init__(self) -> None:
@@ -50,16 +50,16 @@ class _Tangle:
         yield from self.remove(n for n in nodes if not (self.after[n] and self.before[n]))
 
     def remove(self, nodes: Iterable[WaitNode]) -> Steps[None]:
-        """And with them all that can then be on no cycle."""
-        doomed = list(nodes)
-        while doomed:
-            node = doomed.pop()
+        """Remove these nodes, and all others that can then be on no cycle."""
+        to_remove = list(nodes)
+        while to_remove:
+            node = to_remove.pop()
             for ours, theirs in ((self.after, self.before), (self.before, self.after)):
                 for other in ours.pop(node, ()):
                     if edges := theirs.get(other):
                         del edges[node]
                         if not edges:
-                            doomed.append(other)
+                            to_remove.append(other)
                     yield 1
             yield 2
 

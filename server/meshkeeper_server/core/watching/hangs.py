@@ -1,12 +1,13 @@
 """The rule that follows waits from group to group, to the ranks that wait for nobody or a cycle.
 
 A rank that is stuck in an operation is never blamed for keeping others waiting: the search goes on
-to the ranks that it waits for. Where several things are wrong, the first of these is the verdict:
+to the ranks that it waits for. A wait counts after `stall_after`, or after `start_exit_after` at
+start-up and at exit. Where several things are wrong, the first of these is the verdict:
 
 1. `mismatch`: ranks have started different operations at one position of a group.
 2. `lost`: an awaited rank is gone.
 3. `mismatch`: ranks wait for each other in a cycle.
-4. `stalled`: an awaited rank stands still outside any operation, or doesn't answer.
+4. `stalled`: an awaited rank stands still outside any operation, doesn't answer or hasn't come.
 5. `stalled`, only after much longer: the awaited ranks are busy with other operations, or every
    member has started the operation. A pipeline that fills and a huge transfer look like that too.
 """
@@ -20,11 +21,12 @@ from itertools import chain, islice
 
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from ..facts.diagnosis import Cause, Obstacle, OperationWait, Verdict
+from ..facts.diagnosis import Cause, Culprit, Diagnosis, Numbering, Obstacle, OperationWait, Verdict
 from ..facts.job_status import SAMPLE_SIZE
+from ..state import Timing
 from ..steps import Steps, ascending, pieces, those
-from . import cycles, waits
-from .waits import Scene, WaitGraph, WaitNode
+from . import cycles, wait_graph
+from .wait_graph import Scene, WaitGraph, WaitNode
 
 PATIENCE = 6
 """How many times `stall_after` a wait must last for rule 5."""
@@ -32,7 +34,7 @@ LONGEST_CHAIN = 6
 _MOST_DOUBTED = 256
 # Peers can see a connection close a little before the coordinator does.
 _NEWS_DELAY = 1.0
-_GONE = (Cause.LOST, Cause.LEFT, Cause.PARKED)
+_GONE = (Cause.LOST, Cause.LEFT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,10 @@ class Hang:
     """In a mismatch: what the first few culprits have started."""
     bystanders: tuple[int, ...] = ()
 
+    def diagnosis(self, culprits: Iterable[Culprit], numbering: Numbering) -> Diagnosis:
+        head = self.verdict, self.since, tuple(self.culprits), tuple(culprits)
+        return Diagnosis(*head, self.blocked, self.chain, self.bystanders, numbering)
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -59,8 +65,8 @@ class Finding:
     """Ranks in an operation that needs nobody: one may have left it, and then frozen."""
 
 
-def find(scene: Scene, stall_after: float) -> Steps[Finding]:
-    search = _Search(scene, (yield from waits.build(scene)), stall_after)
+def find(scene: Scene, timing: Timing) -> Steps[Finding]:
+    search = _Search(scene, (yield from wait_graph.build(scene)), timing)
     yield from search.sort_awaited_ranks()
     hang = None
     for rule in (search.difference, search.loss, search.cycle, search.stall, search.long_wait):
@@ -72,12 +78,17 @@ def find(scene: Scene, stall_after: float) -> Steps[Finding]:
 
 
 class _Search:
-    def __init__(self, scene: Scene, graph: WaitGraph, stall_after: float) -> None:
-        self.scene, self.graph, self.stall_after = scene, graph, stall_after
-        self.old = [node for node in graph.nodes if scene.now - node.since >= stall_after]
+    def __init__(self, scene: Scene, graph: WaitGraph, timing: Timing) -> None:
+        self.scene, self.graph, self.stall_after = scene, graph, timing.stall_after
+        self._start_exit_after = timing.start_exit_after
+        self.old = list(filter(self._is_overdue, graph.nodes))
         self.suspects: dict[int, Cause | None] = {}
         """Awaited ranks that wait for nobody, and don't move."""
         self.due: list[int] = []
+
+    def _is_overdue(self, node: WaitNode) -> bool:
+        limit = self._start_exit_after if node.is_at_start_or_exit else self.stall_after
+        return self.scene.now - node.since >= limit
 
     def sort_awaited_ranks(self) -> Steps[None]:
         scene, stall_after = self.scene, self.stall_after
@@ -90,7 +101,7 @@ class _Search:
                 continue
             yield 3 + len(nodes) // 8
             since = min(node.since for node in nodes)
-            is_overdue = scene.now - since >= stall_after
+            is_overdue = any(map(self._is_overdue, nodes))
             if absence := scene.absences.get(rank):
                 # The job went on without the coordinator hearing from this rank, so it may well be
                 # waiting like the others.
@@ -102,13 +113,15 @@ class _Search:
                 if is_overdue:
                     overdue[rank] = None
             elif sighting.still_seconds >= stall_after:
-                (overdue if is_overdue else recent)[rank] = Cause.IDLE
+                cause = Cause.ABANDONED if sighting.is_stuck else Cause.IDLE
+                (overdue if is_overdue else recent)[rank] = cause
             elif sighting.still_seconds + scene.now - sighting.at >= stall_after:
                 self.due.append(rank)
         self.suspects = overdue | recent if overdue else cut_off
 
     def doubted(self) -> Iterable[int]:
-        ends = sorted((n for n in self.old if not n.awaited), key=lambda node: len(node.waiting))
+        reported = (node for node in self.old if not node.awaited and node.first is not None)
+        ends = sorted(reported, key=lambda node: len(node.waiting))
         return islice(chain.from_iterable(node.waiting for node in ends), _MOST_DOUBTED)
 
     # ---- The rules
@@ -122,10 +135,10 @@ class _Search:
         operations = {
             rank: (node.group, operation)
             for rank in islice(hang.culprits, SAMPLE_SIZE)
-            if (operation := waits.counterpart(self.scene, node, rank))
+            if (operation := wait_graph.counterpart(self.scene, node, rank))
         }
         agreeing = yield from those(node.waiting, lambda rank: rank not in culprits)
-        usual = waits.counterpart(self.scene, node, agreeing[0]) if agreeing else None
+        usual = wait_graph.counterpart(self.scene, node, agreeing[0]) if agreeing else None
         shown = replace(node, waiting=agreeing, operation=usual) if usual else node
         return replace(hang, chain=((yield from shown.as_wait()),), operations=operations)
 
@@ -136,7 +149,7 @@ class _Search:
         stopped_at = {}
         for rank, cause in suspects.items():
             if cause is Cause.IDLE:
-                stopped_at[rank] = scene.sightings[rank].at - scene.sightings[rank].still_seconds
+                stopped_at[rank] = scene.sightings[rank].moved_at
             elif cause in (Cause.LEFT, Cause.PARKED):
                 stopped_at[rank] = scene.absences[rank].since
             yield 1
@@ -173,12 +186,12 @@ class _Search:
             node = entered[rank]
             operations[rank] = (
                 node.group,
-                waits.counterpart(self.scene, node, rank) or node.operation,
+                wait_graph.counterpart(self.scene, node, rank) or node.operation,
             )
         for (rank, node), awaited in islice(
             zip(entered.items(), ranks, strict=True), LONGEST_CHAIN
         ):
-            own = waits.counterpart(self.scene, node, rank) or node.operation
+            own = wait_graph.counterpart(self.scene, node, rank) or node.operation
             links.append(OperationWait((rank,), (awaited,), node.group, own, node.obstacle))
         return replace(hang, chain=tuple(links), operations=operations)
 
@@ -212,16 +225,23 @@ class _Search:
             yield 1 + len(nodes) // 8
         return list(found)
 
-    def _hang(
-        self,
-        verdict: Verdict,
-        culprits: Mapping[int, Cause | None],
-        ends: Sequence[WaitNode],
-        path: Sequence[WaitNode] = (),
-    ) -> Steps[Hang]:
-        """`ends` are the operations where the waits end. `path` is by default the longest there."""
-        leads_to: dict[WaitNode, WaitNode | None] = dict.fromkeys(ends)
-        blocked: set[int] = set()
+    def _nearest(self, ends: Sequence[WaitNode]) -> Steps[list[WaitNode]]:
+        """The operations that lack only ranks which wait for nobody, the smallest group last.
+
+        A collective of the whole world also awaits the culprit, but says least about it.
+        """
+        nearest = []
+        for node in ends:
+            if self.graph.inside.keys().isdisjoint(node.awaited):
+                nearest.append(node)
+            yield 1 + len(node.awaited) // 16
+        return sorted(nearest or ends, key=lambda node: -node.group.members.size)
+
+    def _trace_back(
+        self, ends: Sequence[WaitNode], leads_to: dict[WaitNode, WaitNode | None], blocked: set[int]
+    ) -> Steps[None]:
+        """Add all operations and ranks that wait for `ends`, the farthest last."""
+        leads_to |= dict.fromkeys(ends)
         queue = deque(ends)
         while queue:
             node = queue.popleft()
@@ -233,13 +253,27 @@ class _Search:
                             leads_to[earlier] = node
                             queue.append(earlier)
                 yield 2
+
+    def _hang(
+        self,
+        verdict: Verdict,
+        culprits: Mapping[int, Cause | None],
+        ends: Sequence[WaitNode],
+        path: Sequence[WaitNode] = (),
+    ) -> Steps[Hang]:
+        """`ends` are the operations where the waits end. `path` is by default the longest there."""
+        leads_to: dict[WaitNode, WaitNode | None] = {}
+        blocked: set[int] = set()
+        yield from self._trace_back((yield from self._nearest(ends)), leads_to, blocked)
+        farthest = next(reversed(leads_to))
+        yield from self._trace_back([n for n in ends if n not in leads_to], leads_to, blocked)
         for node in self.old:
             if node not in leads_to and node.obstacle is not Obstacle.FOREIGN:
                 blocked.update(node.waiting)
             yield 1
         if not path:
             last_few: deque[WaitNode] = deque(maxlen=LONGEST_CHAIN)
-            step: WaitNode | None = next(reversed(leads_to))
+            step: WaitNode | None = farthest
             while step:
                 last_few.append(step)
                 step = leads_to[step]
@@ -251,8 +285,9 @@ class _Search:
             yield len(node.waiting) // 32
         ranks, all_blocked = (yield from ascending(culprits)), (yield from ascending(blocked))
         since = min(node.since for node in ends)
-        overdue = next((n for n in ends if self.scene.now - n.since >= self.stall_after), ends[0])
-        witnesses = frozenset([*ranks[:SAMPLE_SIZE], *(node.first for node in (overdue, *path))])
+        overdue = next(filter(self._is_overdue, ends), ends[0])
+        reporters = (node.first for node in (overdue, *path) if node.first is not None)
+        witnesses = frozenset([*ranks[:SAMPLE_SIZE], *reporters])
         by_rank: dict[int, Cause | None] = {}
         for piece in pieces(ranks):
             by_rank |= {rank: culprits[rank] for rank in piece}

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from itertools import islice
 
-from meshkeeper_proto.protocol.messages import Operation, Position, Probe, Progress
+from meshkeeper_proto.protocol.messages import Probe, Progress
 
-from ..facts.diagnosis import Cause
+from ..facts.diagnosis import Cause, Location
 from ..facts.lifecycle import Presence
 from ..state import Generation, Job
 from ..steps import SEND_COST, TICK_BUDGET, Steps
-from . import paces
-from .waits import Absence, Scene, Sighting
+from . import known_waits, paces
+from .wait_graph import Absence, Scene, Sighting
 
 MAX_REPORTS_PER_SECOND = 20
 """From one worker. The rest are dropped."""
@@ -34,19 +34,23 @@ _ABSENCES = {
 }
 
 
+def location_of(progress: Progress) -> Location | None:
+    return Location(progress.stack, progress.user_frame, progress.child) if progress.stack else None
+
+
 class Reports:
     def __init__(self, job: Job, generation: Generation) -> None:
         self.stuck: dict[int, float] = {}
         """The ranks that are in an operation that stands still, and since when."""
-        self.has_moved = False
-        """Set when one of them moves on."""
+        self.last_operation_at: float | None = None
+        """When any rank last started or finished an operation. None if none is known to have."""
         self.paces: dict[int, paces.PaceRecord] = {}
         self._job, self._generation = job, generation
         self._paces_from = float("-inf")
         self._sightings: dict[int, Sighting] = {}
         """Oldest first."""
         self._silent: dict[int, Absence] = {}
-        self._stacks_by_neighbours: dict[int, tuple[str, ...]] = {}
+        self._located_by_neighbours: dict[int, Location] = {}
         """Of ranks that don't answer. Each is fetched once."""
         self._probes = 0
         self._unanswered: set[int] = set()
@@ -67,57 +71,61 @@ class Reports:
             return
         if self._silent:
             self._silent.pop(rank, None)
-        if (pace := progress.pace) and now - pace.seconds >= self._paces_from:
+        pace = progress.pace
+        if progress.has_operated or (pace and pace.operations):
+            self.note_operation(now - progress.still_seconds)
+        if pace and now - pace.seconds >= self._paces_from:
             window = self._job.timing.slow_after
             self.paces[rank] = paces.extended(self.paces.get(rank), pace, now, window)
         if progress.replaces_positions:
             self._add_positions(rank, progress)
         elif (about := self._unanswered_neighbours.pop((rank, progress.pid), None)) is not None:
-            self._stacks_by_neighbours[about] = progress.stack
+            self._located_by_neighbours[about] = location_of(progress) or Location()
+
+    def note_operation(self, at: float) -> None:
+        if self.last_operation_at is None or at > self.last_operation_at:
+            self.last_operation_at = at
 
     def _add_positions(self, rank: int, progress: Progress) -> None:
         now, stall_after = self._job.now, self._job.timing.stall_after
         self._this_tick += 1
-        self._stacks_by_neighbours.pop(rank, None)
+        self._located_by_neighbours.pop(rank, None)
         if progress.probe:
             self._unanswered.discard(rank)
-        was_stuck = self._forget(rank)
+        self._forget(rank)
         waited = max((p.pending_seconds for p in progress.positions if p.pending), default=None)
         # A probe finds a healthy rank inside some operation half of the time.
         if waited is not None and (not progress.probe or waited >= min(stall_after / 5, 1.0)):
             self.stuck[rank] = now - waited
-        elif was_stuck:
-            self.has_moved = True
         if progress.probe or progress.positions:
             positions = {position.name: position for position in progress.positions}
             self._sightings[rank] = Sighting(
-                now, positions, rank in self.stuck, progress.still_seconds, progress.stack
+                now, positions, rank in self.stuck, progress.still_seconds, location_of(progress)
             )
 
-    def _forget(self, rank: int) -> bool:
-        """Returns whether the rank was stuck."""
+    def _forget(self, rank: int) -> None:
         self._sightings.pop(rank, None)
-        return self.stuck.pop(rank, None) is not None
+        self.stuck.pop(rank, None)
 
     def end_tick(self) -> None:
         self._this_tick = 0
 
     def keep_only_the_stuck(self) -> None:
         self._sightings = {rank: self._sightings[rank] for rank in self.stuck}
-        self._stacks_by_neighbours = {}
+        self._located_by_neighbours = {}
 
     def restart_paces(self) -> None:
         self.paces, self._paces_from = {}, self._job.now
 
     # ---- Reading them
 
-    def stack(self, rank: int, not_before: float = float("-inf")) -> tuple[str, ...]:
-        if seen := self._sightings.get(rank):
-            return seen.stack if seen.at >= not_before else ()
-        return self._stacks_by_neighbours.get(rank, ())
+    def location(self, rank: int) -> Location:
+        seen = self._sightings.get(rank)
+        return (seen.location if seen else self._located_by_neighbours.get(rank)) or Location()
 
-    def has_heard(self, rank: int, since: float) -> bool:
-        return rank in self._sightings and self._sightings[rank].at >= since
+    def sighting(self, rank: int, not_before: float = float("-inf")) -> Sighting | None:
+        seen = self._sightings.get(rank)
+        return seen if seen and seen.at >= not_before else None
 
     def oldest(self, count: int) -> list[int]:
         return list(islice(self._sightings, count))
@@ -132,17 +140,9 @@ class Reports:
             yield 3
         sightings = dict(self._sightings)
         yield len(sightings) // 20
-        # A rank that waits for the coordinator to grant it a group waits for the group's members.
-        for group in generation.awaited():
-            for rank, worker in list(group.waiting.items()):
-                seen = sightings.get(rank)
-                if seen and not seen.is_stuck and worker.request:
-                    pending = (Operation("new_group", 1, site=worker.request.site),)
-                    name, waited = f"request for {group.tag}", seen.at - worker.request.since
-                    asked = Position(name, "", group.identity.ranks, 1, (), pending, waited)
-                    sightings[rank] = Sighting(seen.at, {**seen.positions, name: asked}, True, 0)
-                yield 5
-        return Scene(self._job.now, len(generation.seats), sightings, absences)
+        known = known_waits.of_generation(self._job, generation, self.last_operation_at)
+        yield sum(wait.group.members.size for wait in known)
+        return Scene(self._job.now, len(generation.seats), sightings, absences, known)
 
     def _absence(self, rank: int) -> Absence | None:
         worker = self._generation.seats[rank]
@@ -165,7 +165,7 @@ class Reports:
         self._unanswered, self._unanswered_neighbours = set(), {}
         for rank in dict.fromkeys(ranks):
             if rank in self._silent or self._absence(rank):
-                if rank in with_stack and rank not in self._stacks_by_neighbours:
+                if rank in with_stack and rank not in self._located_by_neighbours:
                     self._ask_a_neighbour(rank)
             elif self._generation.seats[rank].watched:
                 self._unanswered.add(rank)
@@ -199,8 +199,8 @@ class Reports:
         """A worker on the same host can read the stack of one whose interpreter doesn't answer."""
         seats = self._generation.seats
         silent = seats[rank]
-        self._stacks_by_neighbours[rank] = ()
-        if silent.presence is Presence.LEFT or not silent.watched:
+        self._located_by_neighbours[rank] = Location()
+        if silent.presence is Presence.LEFT or silent.stage.is_parked or not silent.watched:
             return
         for other in range(max(rank - _NEIGHBOURHOOD, 0), min(rank + _NEIGHBOURHOOD, len(seats))):
             answers = other in self._sightings and not self._absence(other)

@@ -10,6 +10,7 @@ from meshkeeper_proto.model.ranks import name_ascending
 from meshkeeper_proto.protocol.messages import Claim, Terms
 
 from ..events import Event, EventKind
+from ..facts.diagnosis import Ending
 from ..facts.job_status import (
     Absentee,
     Ask,
@@ -200,9 +201,11 @@ def loss(lost: Loss) -> str:
 
 
 def decision(event: Event) -> str:
-    """One line, to follow the job's name."""
+    """To follow the job's name. Only an exception's message may have more than one line."""
     if event.link:
         return links.change(event.link)
+    if event.kind in (EventKind.FINISHED, EventKind.ENDED):
+        return _end(event)
     if event.diagnosis:
         say = verdicts.resumption if event.kind is EventKind.RESUMED else verdicts.event
         return say(event.diagnosis, event.at)
@@ -227,6 +230,15 @@ def decision(event: Event) -> str:
         EventKind.REFUSED: f"refused {ranks}: {error}",
         EventKind.BUILD_FAILED: f"gave up a build: {error}",
         EventKind.FAILED: f"failed on {ranks}: {event.crash.exception if event.crash else ''}",
-        EventKind.FINISHED: f"finished {generation}",
-        EventKind.ENDED: f"ended {generation}; failed or lost in it: {ranks}",
     }[event.kind]
+
+
+def _end(event: Event) -> str:
+    generation, found = f"generation {event.generation}", event.post_mortem
+    if found and found.ending in (Ending.HANG, Ending.UNSEEN):
+        return f"ended {verdicts.ending(found, event.at)[:-1]}"
+    if event.kind is EventKind.FINISHED:
+        return f"finished {generation}"
+    if not event.ranks:
+        return f"ended {generation} before attempts() had finished"
+    return f"ended {generation}; failed or lost in it: {name_ascending(event.ranks)}"

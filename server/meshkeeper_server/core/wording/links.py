@@ -5,6 +5,8 @@ All jobs of a link read these, whatever their tokens. So they name ranks, but no
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from meshkeeper_proto.errors import (
     GroupMismatchError,
     InvalidMeshError,
@@ -18,6 +20,13 @@ from meshkeeper_proto.model.ranks import name_ranks
 from ..facts.link_status import LinkAsk, LinkChange, LinkWait, MissingSide
 
 SUPERSEDED = "a newer instance has taken its place"
+
+
+def members(some: Iterable[Member]) -> str:
+    by_job: dict[str, list[int]] = {}
+    for job, rank in some:
+        by_job.setdefault(job, []).append(rank)
+    return " and ".join(f"{name_ranks(ranks)} of {job}" for job, ranks in by_job.items())
 
 
 def asks_anew(member: Member) -> str:
@@ -82,7 +91,10 @@ def _asked(ask: LinkAsk, verb: str) -> str:
 
 def _awaited(wait: LinkWait) -> str:
     jobs = ", ".join(side.job for side in wait.missing) or "its members"
-    lines = [*map(_missing, wait.missing), _asked(wait.first, "was the first to ask for")]
+    lines = list(map(_missing, wait.missing))
+    if wait.timed_out:
+        lines.append(f"{members(wait.timed_out)} asked for it, and timed out")
+    lines.append(_asked(wait.first, "was the first to ask for"))
     return "\n  ".join([f"{jobs}.", *lines])
 
 

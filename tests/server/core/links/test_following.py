@@ -9,7 +9,7 @@ from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkPhase
 from meshkeeper_server.core.facts.diagnosis import Cause, Verdict
 from meshkeeper_server.core.steps import TICK_BUDGET
-from meshkeeper_server.core.wording import linked_hangs
+from meshkeeper_server.core.wording import verdicts
 from tests.server.core.links.test_board import ask, link, news, say
 
 WEIGHTS, SCORES = (link(name, trainer=[0], engine=[0]) for name in ("weights", "scores"))
@@ -65,14 +65,14 @@ def test_a_member_that_idles_is_silent_or_is_lost(story, pair):
     trainer, engine = pair
     block(trainer, WEIGHTS)
     (idle,) = follow(story, pair).culprits
-    assert (idle.member, idle.details.cause) == (("engine", 0), Cause.IDLE)
-    assert idle.details.stack == ("serve.py:3 in load",)
+    assert (idle.worker.job, idle.worker.rank, idle.cause) == ("engine", 0, Cause.IDLE)
+    assert idle.location.stack == ("serve.py:3 in load",)
     story.wait(1)
-    assert follow(story, [trainer]).culprits[0].details.cause is Cause.SILENT
+    assert follow(story, [trainer]).culprits[0].cause is Cause.SILENT
     engine.disconnect()
     story.wait(4)
     assert follow(story, [trainer]).verdict is Verdict.LOST
-    assert story.job("trainer").generation.diagnosis is None
+    assert story.job("trainer").diagnosis is None
 
 
 @pytest.mark.parametrize("theirs", [(SCORES, "broadcast"), (WEIGHTS, "all_reduce")])
@@ -80,13 +80,13 @@ def test_a_cycle_over_two_links_or_another_operation_is_a_mismatch(story, pair, 
     block(pair[0], WEIGHTS)
     block(pair[1], *theirs)
     whole = follow(story, pair)
-    assert (whole.verdict, whole.all_culprits) == (
+    assert (whole.verdict, tuple(map(whole.numbering.member, whole.culprit_ranks))) == (
         Verdict.MISMATCH,
         (("trainer", 0), ("engine", 0)),
     )
-    assert "engine.py:9" in linked_hangs.reason(whole.culprits[1])
+    assert "engine.py:9" in verdicts.reason(whole.culprits[1], whole.numbering)
     limited = follow(story, pair, scope={"trainer"})
-    assert "engine.py" not in repr(limited) and limited.culprits[-1].details is None
+    assert "engine.py" not in repr(limited) and limited.culprits[-1].worker is None
 
 
 @pytest.mark.parametrize("after", [1, 4, 8, 12])

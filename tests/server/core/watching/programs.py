@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Position
-from meshkeeper_server.core.watching.waits import Absence, Scene, Sighting
+from meshkeeper_server.core.watching.wait_graph import Absence, Scene, Sighting
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,17 @@ import pytest
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Position
 from meshkeeper_server.core.facts.diagnosis import Cause, Obstacle, Verdict
+from meshkeeper_server.core.state import Timing
 from meshkeeper_server.core.steps import finish
 from meshkeeper_server.core.watching import hangs
-from meshkeeper_server.core.watching.waits import Absence, Scene
+from meshkeeper_server.core.watching.wait_graph import Absence, Scene
 from tests.server.core.watching.programs import Call, Run, correct_programs, sighting
 
 SEEDS = range(150)
 
 
 def find(scene):
-    return finish(hangs.find(scene, stall_after=5)).hang
+    return finish(hangs.find(scene, Timing())).hang
 
 
 def planted(seed):
@@ -188,6 +189,6 @@ def test_the_work_is_linear_even_for_one_cycle_through_all_ranks():
         receives = (Operation("recv", 0, peer=(rank + 1) % size) for rank in members)
         ring = scene(*(sighting(position("pp", members, 0, receive)) for receive in receives))
         assert len(find(ring).culprits) == size and len(find(ring).chain) == hangs.LONGEST_CHAIN
-        return sum(hangs.find(ring, stall_after=5))
+        return sum(hangs.find(ring, Timing()))
 
     assert cost(4000) < 4.2 * cost(1000)

@@ -110,7 +110,7 @@ def test_a_stall_is_named_in_time_told_once_and_taken_back(job):
         "  rank 3 is in no operation, and is at data.py:31 in read_shard",
     ]
     job.move_on()
-    job.wait(0.1)
+    job.wait(0.2)
     assert job.verdict == ("healthy",) and job.kinds == ["stalled", "resumed"]
     job.hang({0: []})
     job.wait(5)
@@ -156,7 +156,7 @@ def test_a_neighbour_on_its_host_gives_the_stack_of_a_silent_rank(story):
     job.silent = {3}
     job.hang({3: []})
     job.wait(5.5)
-    assert job.diagnosis.culprits[0].stack == ("103.py:1 in f",)
+    assert job.diagnosis.culprits[0].location.stack == ("103.py:1 in f",)
 
 
 def _on_one_host(actor):
@@ -231,7 +231,7 @@ def test_a_rank_twice_as_slow_is_named_after_the_window_until_it_catches_up(job)
     assert job.verdict == ("healthy",)
     job.train(8, [0.5, 0.5, 0.98, 0.45])
     (culprit,) = job.diagnosis.culprits
-    assert job.verdict == ("slow", 2) and culprit.stack and round(culprit.slowdown) == 2
+    assert job.verdict == ("slow", 2) and culprit.location.stack and round(culprit.slowdown) == 2
     job.train(10, [0.5] * 4)
     assert job.verdict == ("healthy",) and job.kinds == ["slow", "resumed"]
     assert job.probes == 1 and not any(job.blames.values())
@@ -239,7 +239,7 @@ def test_a_rank_twice_as_slow_is_named_after_the_window_until_it_catches_up(job)
 
 def test_uneven_stages_pauses_and_noise_are_not_slow(job):
     job.train(60, [0.3, 0.3, 0.95, 0.95], signatures=(1, 1, 2, 2))
-    job.train(60, [1] * 4, operations=0)
+    job.train(24, [1] * 4, operations=0)
     job.train(60, [0.02, 0.02, 0.02, 0.1])
     job.train(10, [0, 0, 0, 1])
     job.train(60, [0.2] * 4)

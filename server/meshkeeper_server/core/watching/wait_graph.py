@@ -1,7 +1,8 @@
 """The graph of who waits for whom.
 
 Its nodes are unfinished operations, each with the ranks that are in it and the ranks that it needs.
-With an edge for each pair of ranks, one collective of a huge job would have billions.
+With an edge for each pair of ranks, one collective of a huge job would have billions. The waits
+that the coordinator itself knows of, such as a join or a recovery, are nodes like any other.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from meshkeeper_proto.model.values import value
 from meshkeeper_proto.protocol.messages import Operation, Position
 
-from ..facts.diagnosis import Cause, Obstacle, OperationWait
+from ..facts.diagnosis import INIT_PROCESS_GROUP, RECOVERY, Cause, Location, Obstacle, OperationWait
 from ..steps import Steps, ascending
 
 
@@ -27,13 +28,30 @@ class Sighting:
     is_stuck: bool
     """False if it is in no operation, or only passing through one."""
     still_seconds: float
-    stack: tuple[str, ...] = ()
+    location: Location | None = None
+
+    @property
+    def moved_at(self) -> float:
+        """When it last started or finished an operation."""
+        return self.at - self.still_seconds
 
 
 @dataclass(frozen=True, slots=True)
 class Absence:
     cause: Cause
     since: float
+
+
+@dataclass(frozen=True, slots=True)
+class KnownWait:
+    """A wait that the coordinator knows of without any report. Its ranks are ascending."""
+
+    group: Position
+    operation: Operation
+    since: float
+    waiting: Sequence[int]
+    awaited: Sequence[int]
+    is_at_start_or_exit: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +63,7 @@ class Scene:
     """A group's members from this number up belong to other jobs."""
     sightings: Mapping[int, Sighting]
     absences: Mapping[int, Absence]
+    known_waits: Sequence[KnownWait] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -52,8 +71,12 @@ class WaitNode:
     group: Position
     operation: Operation
     since: float
-    first: int
-    """The rank that has reported the longest wait in it. `group` and `operation` are its own."""
+    first: int | None
+    """The rank that has reported the longest wait in it, or None in a `KnownWait`.
+
+    `group` and `operation` are as that rank reported them.
+    """
+    is_at_start_or_exit: bool = False
     waiting: list[int] = field(default_factory=list)
     """Ascending."""
     awaited: list[int] = field(default_factory=list)
@@ -100,8 +123,10 @@ def build(scene: Scene) -> Steps[WaitGraph]:
             graph.inside[rank] = _enter(nodes, rank, sighting)
             yield 4 * len(graph.inside[rank])
         yield 1
-    graph.nodes = list(nodes.values())
-    for node in graph.nodes:
+    recovering: set[int] = set()
+    for known in scene.known_waits:
+        recovering.update(known.waiting if known.operation.kind == RECOVERY else ())
+    for node in nodes.values():
         if not node.operation.is_transfer:
             yield from _resolve_collective(scene, graph, node)
         elif node.operation.peer is None:
@@ -109,10 +134,36 @@ def build(scene: Scene) -> Steps[WaitGraph]:
         else:
             _resolve_transfer(scene, graph, node, node.operation.peer)
         yield 5
+        if recovering and node.awaited and recovering.issuperset(node.awaited):
+            _abandon(graph, node)
+        else:
+            node.awaited = [rank for rank in node.awaited if rank not in recovering]
+            graph.nodes.append(node)
+    for known in scene.known_waits:
+        yield from _add_known_wait(graph, known)
+    for node in graph.nodes:
         for rank in node.awaited:
             graph.needed_by.setdefault(rank, []).append(node)
             yield 1
     return graph
+
+
+def _abandon(graph: WaitGraph, node: WaitNode) -> None:
+    """The ranks in an operation whose other members are recovering hold up that recovery."""
+    for rank in node.waiting:
+        graph.inside[rank].remove(node)
+        if not graph.inside[rank]:
+            del graph.inside[rank]
+
+
+def _add_known_wait(graph: WaitGraph, known: KnownWait) -> Steps[None]:
+    node = WaitNode(known.group, known.operation, known.since, None, known.is_at_start_or_exit)
+    node.waiting, node.awaited = list(known.waiting), list(known.awaited)
+    node.obstacle = Obstacle.NOT_STARTED if node.awaited else Obstacle.NONE
+    graph.nodes.append(node)
+    for rank in node.waiting:
+        graph.inside.setdefault(rank, []).append(node)
+        yield 2
 
 
 def counterpart(scene: Scene, node: WaitNode, rank: int) -> Operation | None:
@@ -142,7 +193,8 @@ def _enter(nodes: dict[object, WaitNode], rank: int, sighting: Sighting) -> list
             since = sighting.at - group.pending_seconds
             node = nodes.get(key)
             if node is None:
-                node = nodes[key] = WaitNode(group, operation, since, rank)
+                is_at_start = operation.kind == INIT_PROCESS_GROUP
+                node = nodes[key] = WaitNode(group, operation, since, rank, is_at_start)
             elif node.waiting[-1] == rank:
                 continue
             elif group.pending_seconds > node.group.pending_seconds:
@@ -214,7 +266,7 @@ def _resolve_transfer(scene: Scene, graph: WaitGraph, node: WaitNode, peer: int)
     elif peer == node.first or (theirs := counterpart(scene, node, peer)) is None:
         node.awaited, node.obstacle = [peer], Obstacle.NOT_STARTED
     elif len({ours.size, theirs.size} - {""}) > 1:
-        node.awaited, node.obstacle = [node.first, peer], Obstacle.DIFFERENT
+        node.awaited, node.obstacle = [*node.waiting, peer], Obstacle.DIFFERENT
     elif (inside := graph.inside.get(peer)) and _is_queued_behind(inside[0], node):
         node.awaited, node.obstacle = [peer], Obstacle.QUEUED
 

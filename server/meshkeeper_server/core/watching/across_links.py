@@ -1,6 +1,7 @@
 """Follows a job's waits across its links, when someone asks for its diagnosis.
 
-A job's own watch stops at a link, since an engine that waits for its next weights is no trouble.
+A job's own watch probes no other job, and stops at an operation on a link, since an engine that
+waits for its next weights is no trouble.
 Here the jobs that its waits lead to are put side by side, as if they were one world, and the same
 rule finds the culprits. Of a job that the reader may not see, only its members' part in the link
 is looked at, so the search ends at them.
@@ -19,17 +20,16 @@ from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Claim, Operation, Position, Probe
 
 from ..durable import UNKNOWN_WORKER
-from ..facts.diagnosis import Cause, Culprit
+from ..facts.diagnosis import Cause, Culprit, Diagnosis, Location, Numbering
 from ..facts.job_status import SAMPLE_SIZE
 from ..facts.lifecycle import Presence
-from ..facts.link_status import LinkedCulprit, LinkedHang, LinkedWait
+from ..links.board import LinkBoard
+from ..links.state import Directory, Instance
 from ..state import Generation, Job, Worker
 from ..steps import SEND_COST, TICK_BUDGET, Steps, collect, those
-from ..watching import hangs, waits
-from ..watching.waits import Absence, Scene, Sighting
-from ..watching.watches import Watches
-from .board import LinkBoard
-from .state import Directory, Instance
+from . import hangs, link_requests, wait_graph
+from .wait_graph import Absence, KnownWait, Scene, Sighting
+from .watches import Watches
 
 _ANSWER_SECONDS = 1.5
 _MOST_ROUNDS = 4
@@ -54,7 +54,7 @@ def follow(
     jobs: Callable[[], Directory],
     links: LinkBoard,
     watches: Watches,
-) -> Steps[LinkedHang | None]:
+) -> Steps[Diagnosis | None]:
     """None unless the job has waited on a link for long, and somebody is to blame."""
     return _Follower(job, scope, jobs, links, watches).follow()
 
@@ -68,33 +68,37 @@ class _Follower:
         links: LinkBoard,
         watches: Watches,
     ) -> None:
-        self._name, self._stall_after, self._began = job.name, job.timing.stall_after, job.now
+        self._name, self._timing, self._began = job.name, job.timing, job.now
         self._scope, self._jobs, self._links, self._watches = scope, jobs, links, watches
         self._parts: dict[str, _Part] = {}
         self._size = 0
         self._instances: dict[str, Instance] = {}
-        """By tag."""
+        """The links that the waits cross, by tag."""
         self._members: dict[str, Ranks] = {}
-        """Likewise."""
+        """The members of each of those links."""
         self._asked: dict[int, tuple[float, bool]] = {}
-        """When, and whether for its stack too."""
+        """When each rank was probed, and whether for its stack too."""
 
-    def follow(self) -> Steps[LinkedHang | None]:
+    def follow(self) -> Steps[Diagnosis | None]:
         if not (yield from self._add_job(self._name)):
             return None
         for round_ in range(_MOST_ROUNDS + 1):
-            scene = yield from self._scene()
-            if len(self._parts) == 1:
+            scene, numbering = yield from self._scene()
+            if not numbering.firsts:
                 return None
-            finding = yield from hangs.find(scene, self._stall_after)
+            finding = yield from hangs.find(scene, self._timing)
             hang = finding.hang
             named = list(islice(hang.culprits, SAMPLE_SIZE)) if hang else []
             unasked = [n for n in (*finding.due, *finding.doubted) if n not in self._asked]
-            unasked += (n for n in named if not self._asked.get(n, (0, False))[1])
+            unasked += (
+                n for n in named if n < self._size and not self._asked.get(n, (0, False))[1]
+            )
             if not unasked or round_ == _MOST_ROUNDS:
                 break
             yield from self._ask(unasked, with_stack=named)
-        return (yield from self._describe(hang, scene)) if hang else None
+        if hang is None:
+            return None
+        return hang.diagnosis((self._culprit(hang, number, scene) for number in named), numbering)
 
     # ---- The common world
 
@@ -118,6 +122,13 @@ class _Follower:
             self._instances[tag] = instance
             self._members[tag] = Ranks.of(parts[of].first + r for of, r in instance.places)
 
+    def _add_asked_jobs(self, name: str) -> Steps[None]:
+        """Add the running jobs that are named by the links which a job asks for."""
+        for link in self._links.awaited_by(name):
+            for other in link.definition.jobs if link.definition else ():
+                if self._may_see(other) and self._jobs().world_size(other):
+                    yield from self._add_job(other)
+
     def _may_see(self, job: str) -> bool:
         return self._scope is None or job in self._scope
 
@@ -126,12 +137,14 @@ class _Follower:
         part = parts[bisect_right(parts, number, key=lambda part: part.first) - 1]
         return part.name, number - part.first
 
-    def _scene(self) -> Steps[Scene]:
+    def _scene(self) -> Steps[tuple[Scene, Numbering]]:
         now, scenes = self._jobs().now, {}
         while name := next((name for name in self._parts if name not in scenes), None):
             reports = self._watches.reports_of(name, self._parts[name].generation)
             own = yield from reports.scene() if reports else _unwatched(self._parts[name], now)
             scenes[name] = own
+            if self._may_see(name):
+                yield from self._add_asked_jobs(name)
             for seen in own.sightings.values() if self._may_see(name) else ():
                 for position in seen.positions.values() if seen.is_stuck else ():
                     if position.pending:
@@ -139,8 +152,11 @@ class _Follower:
                 yield 3
         sightings: dict[int, Sighting] = {}
         absences: dict[int, Absence] = {}
-        for name, own in scenes.items() if self._instances else ():
+        known: list[KnownWait] = []
+        for name, own in scenes.items():
             part = self._parts[name]
+            if self._may_see(name):
+                known += (_shifted(wait, part.first) for wait in own.known_waits)
             for rank, away in own.absences.items():
                 absences[part.first + rank] = away
                 yield 1
@@ -157,25 +173,33 @@ class _Follower:
                 absences[number] = Absence(Cause.SILENT if is_watched else Cause.UNWATCHED, now)
                 sightings.pop(number, None)
             yield 2
-        return (yield from self._within_reach(Scene(now, self._size, sightings, absences)))
+        scene = Scene(now, self._size, sightings, absences, known)
+        sizes = {name: part.size for name, part in self._parts.items()}
+        scene, numbering = link_requests.add_to(
+            scene, sizes, self._jobs(), self._links, self._scope
+        )
+        return (yield from self._within_reach(scene)), numbering
 
     def _translate(self, part: _Part, seen: Sighting) -> Sighting:
         is_visible, positions = self._may_see(part.name), {}
         for name, position in seen.positions.items():
             members = self._members.get(name)
             if members and members.size == position.members.size:
-                positions[name] = _renumbered(position if is_visible else _bare(position), members)
+                named = replace(
+                    position, description=f"link {self._instances[name].definition.name}"
+                )
+                positions[name] = _renumbered(named if is_visible else _bare(named), members)
             elif is_visible and position.members.highest < part.size:
                 if position.members not in part.shifted:
                     part.shifted[position.members] = position.members.shifted(part.first)
                 positions[name] = _renumbered(position, part.shifted[position.members])
         is_stuck = seen.is_stuck and any(position.pending for position in positions.values())
-        stack = seen.stack if is_visible else ()
-        return Sighting(seen.at, positions, is_stuck, seen.still_seconds, stack)
+        location = seen.location if is_visible else None
+        return Sighting(seen.at, positions, is_stuck, seen.still_seconds, location)
 
     def _within_reach(self, scene: Scene) -> Steps[Scene]:
         """Another job's waits count only if ours lead to them."""
-        graph = yield from waits.build(scene)
+        graph = yield from wait_graph.build(scene)
         queue = yield from those(graph.inside, lambda n: n < self._parts[self._name].size)
         reached, nodes = set(queue), set()
         while queue:
@@ -194,7 +218,8 @@ class _Follower:
             yield 2
         away = yield from those(scene.absences, reached.__contains__)
         absences = {number: scene.absences[number] for number in away}
-        return replace(scene, sightings=sightings, absences=absences)
+        known = [wait for wait in scene.known_waits if not reached.isdisjoint(wait.waiting)]
+        return replace(scene, sightings=sightings, absences=absences, known_waits=known)
 
     # ---- Asking and answering
 
@@ -216,41 +241,17 @@ class _Follower:
 
     def _has_answered(self, member: Member, since: float) -> bool:
         reports = self._watches.reports_of(member[0], self._parts[member[0]].generation)
-        return reports is not None and reports.has_heard(member[1], since)
+        return reports is not None and reports.sighting(member[1], since) is not None
 
-    def _describe(self, hang: hangs.Hang, scene: Scene) -> Steps[LinkedHang]:
-        def members(numbers: Iterable[int]) -> Steps[tuple[Member, ...]]:
-            return collect(map(self._member, numbers))
-
-        def wait(waiting: tuple[Member, ...], group: Position, operation: Operation) -> LinkedWait:
-            instance, peer = self._instances.get(group.name), operation.peer
-            return LinkedWait(
-                waiting,
-                operation,
-                instance.definition.name if instance else "",
-                group.description,
-                None if peer is None else self._member(peer),
-            )
-
-        culprits = []
-        for number, cause in islice(hang.culprits.items(), SAMPLE_SIZE):
-            name, rank = member = self._member(number)
-            seen, details = scene.sightings.get(number), None
-            if self._may_see(name):
-                claim = self._parts[name].generation.seats[rank].claim
-                details = Culprit(claim, cause or Cause.SILENT, seen.stack if seen else ())
-            started = hang.operations.get(number)
-            culprits.append(LinkedCulprit(member, details, started and wait((member,), *started)))
-        chain = []
-        for step in hang.chain:
-            waited = wait((yield from members(step.waiting)), step.group, step.operation)
-            awaited = yield from members(step.awaited)
-            chain.append(replace(waited, awaited=awaited, obstacle=step.obstacle))
-        all_culprits = yield from members(hang.culprits)
-        blocked = yield from members(hang.blocked)
-        return LinkedHang(
-            hang.verdict, hang.since, all_culprits, tuple(culprits), blocked, tuple(chain)
-        )
+    def _culprit(self, hang: hangs.Hang, number: int, scene: Scene) -> Culprit:
+        cause, operation = hang.culprits[number] or Cause.SILENT, hang.operations.get(number)
+        if number >= self._size:
+            return Culprit(number, cause, operation=operation)
+        name, rank = self._member(number)
+        if not self._may_see(name):
+            return Culprit(number, cause if operation else Cause.FOREIGN, operation=operation)
+        seen, worker = scene.sightings.get(number), self._parts[name].generation.seats[rank].claim
+        return Culprit(number, cause, worker, (seen and seen.location) or Location(), operation)
 
 
 def _ended(job: Job) -> Steps[Generation | None]:
@@ -264,14 +265,19 @@ def _ended(job: Job) -> Steps[Generation | None]:
 
 
 def _unwatched(part: _Part, now: float) -> Steps[Scene]:
-    """Of a job that has reported no progress."""
+    """The scene of a job that has no watch, because it has ended."""
     gone = part.generation.gone.copy()  # The job goes on between the steps.
     lost = yield from those(gone, lambda rank: gone[rank].presence is Presence.LOST)
     return Scene(now, 0, {}, dict.fromkeys(lost, Absence(Cause.LOST, now)))
 
 
+def _shifted(wait: KnownWait, first: int) -> KnownWait:
+    waiting, awaited = ([first + rank for rank in some] for some in (wait.waiting, wait.awaited))
+    return replace(wait, waiting=waiting, awaited=awaited)
+
+
 def _bare(position: Position) -> Position:
-    """Without what it says of the job's code."""
+    """A position without its call sites, for a reader who may not see its job."""
     pending = tuple(replace(operation, site="") for operation in position.pending)
     recent = tuple(replace(operation, site="") for operation in position.recent)
     return replace(position, pending=pending, recent=recent)

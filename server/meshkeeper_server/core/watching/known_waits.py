@@ -1,0 +1,125 @@
+"""The waits that the coordinator knows of without asking: joins, recoveries, requests and exits.
+
+They are read from the same state as those that `describe` shows. Working one out takes a look at
+all of its ranks, so those that are far too young to count are left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from meshkeeper_proto.model.ranks import Ranks
+from meshkeeper_proto.protocol.messages import Operation, Phase, Position
+
+from ..facts.diagnosis import BUILD, EXIT, INIT_PROCESS_GROUP, JOIN, RECOVERY, REQUEST
+from ..facts.lifecycle import Presence, Stage
+from ..groups.waits import missing_members
+from ..membership import lobby_waits
+from ..state import Generation, Group, Job, Worker
+from .wait_graph import KnownWait
+
+
+def may_have_any(generation: Generation) -> bool:
+    """A test that is quick enough for every tick."""
+    return bool(generation.open or generation.gone) or _builds_default_group(generation)
+
+
+def of_generation(
+    job: Job, generation: Generation, last_operation_at: float | None
+) -> list[KnownWait]:
+    not_after = job.now - min(job.timing.stall_after, job.timing.start_exit_after) / 2
+    waits = list(_rejoins(job, generation, not_after))
+    for group in generation.open:
+        waits += _request(generation, group, not_after)
+        waits += _build(generation, group, not_after)
+    if _builds_default_group(generation) and job.record.activity:
+        waits += _default_group(generation, job.record.activity.at, not_after)
+    if (left_at := last_exit(job, generation, last_operation_at)) is not None:
+        staying = [seat.claim.rank for seat in generation.seats if seat.watched and seat.stream]
+        if staying and left_at <= job.now - job.timing.start_exit_after / 2:
+            waits.append(of_world(EXIT, len(generation.seats), left_at, (), staying))
+    return waits
+
+
+def last_exit(job: Job, generation: Generation, last_operation_at: float | None) -> float | None:
+    """When the latest worker left or died, unless the others have gone on without it."""
+    if generation.recovery or not generation.gone:
+        return None
+    left_at = max((w.changed_at for w in generation.gone.values() if not w.alive), default=None)
+    if left_at is None or (last_operation_at or left_at) > left_at + job.timing.stall_after:
+        return None
+    return left_at
+
+
+def of_world(
+    kind: str,
+    size: int,
+    since: float,
+    waiting: Iterable[int],
+    awaited: Iterable[int],
+    site: str = "",
+) -> KnownWait:
+    world, operation = Position(kind, "", Ranks.of(range(size)), 0), Operation(kind, 0, site=site)
+    return KnownWait(world, operation, since, sorted(waiting), sorted(awaited), kind != RECOVERY)
+
+
+def _rejoins(job: Job, generation: Generation, not_after: float) -> Iterator[KnownWait]:
+    """Survivors wait in a lobby for the ranks that still run, and for replacements."""
+    seats, recovery = generation.seats, generation.recovery
+    for launch, lobby in job.lobbies.items():
+        since = recovery.since if recovery else next(iter(lobby.claims.values()))[0].since
+        if not lobby.survivors or since > not_after:
+            continue
+        wait = lobby_waits.for_lobby(job, launch)
+        parked = {rank for rank, seat in generation.gone.items() if seat.join}
+        awaited = [r for r in wait.missing or wait.culprits if r < len(seats) and r not in parked]
+        running = [rank for rank in awaited if seats[rank].alive]
+        if running and wait.spares >= len(awaited) - len(running):
+            awaited = running  # The dead ranks' replacements are ready.
+        yield of_world(RECOVERY if recovery else JOIN, len(seats), since, parked, awaited)
+
+
+def _request(generation: Generation, group: Group, not_after: float) -> Iterator[KnownWait]:
+    first = next((worker.request for worker in group.waiting.values()), None)
+    if first and first.since <= not_after:
+        missing = missing_members(generation, group)
+        operation = Operation(REQUEST, 0, site=first.site)
+        yield KnownWait(
+            _position(group), operation, first.since, sorted(group.waiting), _ranks(missing)
+        )
+
+
+def _build(generation: Generation, group: Group, not_after: float) -> Iterator[KnownWait]:
+    if group.building and not group.waiting and group.granted_at <= not_after:
+        members = [generation.seats[rank] for rank in group.members]
+        builders = [w for w in members if w.groups.get(group, (0, None))[1] is Phase.BUILDING]
+        waiting, awaited = _by_connection(builders)
+        if waiting:
+            operation = Operation(BUILD, 0, site=group.site)
+            yield KnownWait(_position(group), operation, group.granted_at, waiting, awaited)
+
+
+def _builds_default_group(generation: Generation) -> bool:
+    """Rank 0 has the store, so it builds the default group for as long as any rank does."""
+    first = generation.seats[0]
+    return bool(generation.roster.store_address and first.stream) and first.stage is Stage.STARTING
+
+
+def _default_group(generation: Generation, since: float, not_after: float) -> Iterator[KnownWait]:
+    if since <= not_after:
+        builders = _by_connection([w for w in generation.seats if w.stage is Stage.STARTING])
+        yield of_world(INIT_PROCESS_GROUP, len(generation.seats), since, *builders)
+
+
+def _by_connection(workers: list[Worker]) -> tuple[list[int], list[int]]:
+    """The ranks that are connected, and those that are not."""
+    connected = _ranks(worker for worker in workers if worker.presence is Presence.CONNECTED)
+    return connected, sorted({*_ranks(workers)} - {*connected})
+
+
+def _position(group: Group) -> Position:
+    return Position(group.tag, "", group.identity.ranks, 0)
+
+
+def _ranks(workers: Iterable[Worker]) -> list[int]:
+    return sorted(worker.claim.rank for worker in workers)
