@@ -26,8 +26,8 @@ from .links.state import Directory
 from .membership import eviction, joining, lobby_waits, presence, suspects
 from .state import Effects, Job, Quota, Stream, Timing, Worker
 from .status import timeline
-from .steps import Steps
 from .watching.across_links import follow
+from .watching.steps import Steps
 from .watching.watches import Watches
 from .wording import errors, lines
 

@@ -12,7 +12,7 @@ from ..core.facts.diagnosis import Diagnosis, Verdict
 from ..core.state import Job
 from ..core.status import timeline
 from ..core.status.snapshot import diagnosis_of, join_notes
-from ..core.steps import TICK_BUDGET
+from ..core.watching.steps import TICK_BUDGET
 from ..core.wording import diagnosis_messages, verdicts
 from ..leader.fairness import with_pauses
 from ..leader.term import Term

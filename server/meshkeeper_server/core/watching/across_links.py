@@ -26,8 +26,8 @@ from ..facts.lifecycle import Presence
 from ..links.board import LinkBoard
 from ..links.state import Directory, Instance
 from ..state import Generation, Job, Worker
-from ..steps import SEND_COST, TICK_BUDGET, Steps, collect, those
 from . import hangs, link_requests, wait_graph
+from .steps import SEND_COST, TICK_BUDGET, Steps
 from .wait_graph import Absence, KnownWait, Scene, Sighting
 from .watches import Watches
 
@@ -80,7 +80,7 @@ class _Follower:
         """When each rank was probed, and whether for its stack too."""
 
     def follow(self) -> Steps[Diagnosis | None]:
-        if not (yield from self._add_job(self._name)):
+        if not self._add_job(self._name):
             return None
         for round_ in range(_MOST_ROUNDS + 1):
             scene, numbering = yield from self._scene()
@@ -102,32 +102,32 @@ class _Follower:
 
     # ---- The common world
 
-    def _add_job(self, name: str) -> Steps[bool]:
+    def _add_job(self, name: str) -> bool:
         if name not in self._parts and (job := self._jobs().find(name)):
-            generation = job.generation or (yield from _ended(job))
+            generation = job.generation or _ended(job)
             if generation and self._size + len(generation.seats) <= MAX_WORLD_SIZE:
                 self._parts[name] = _Part(name, generation, self._size, len(generation.seats))
                 self._size += len(generation.seats)
         return name in self._parts
 
-    def _add_link(self, job: str, tag: str) -> Steps[None]:
+    def _add_link(self, job: str, tag: str) -> None:
         instance = self._links.instance(tag)
         if tag in self._instances or instance is None or job not in instance.definition.jobs:
             return
         for name in instance.definition.jobs:
-            if not (yield from self._add_job(name)):
+            if not self._add_job(name):
                 return
         parts = self._parts
         if all(rank < parts[of].size for of, rank in instance.places):
             self._instances[tag] = instance
             self._members[tag] = Ranks.of(parts[of].first + r for of, r in instance.places)
 
-    def _add_asked_jobs(self, name: str) -> Steps[None]:
+    def _add_asked_jobs(self, name: str) -> None:
         """Add the running jobs that are named by the links which a job asks for."""
         for link in self._links.awaited_by(name):
             for other in link.definition.jobs if link.definition else ():
                 if self._may_see(other) and self._jobs().world_size(other):
-                    yield from self._add_job(other)
+                    self._add_job(other)
 
     def _may_see(self, job: str) -> bool:
         return self._scope is None or job in self._scope
@@ -141,14 +141,14 @@ class _Follower:
         now, scenes = self._jobs().now, {}
         while name := next((name for name in self._parts if name not in scenes), None):
             reports = self._watches.reports_of(name, self._parts[name].generation)
-            own = yield from reports.scene() if reports else _unwatched(self._parts[name], now)
+            own = (yield from reports.scene()) if reports else _unwatched(self._parts[name], now)
             scenes[name] = own
             if self._may_see(name):
-                yield from self._add_asked_jobs(name)
+                self._add_asked_jobs(name)
             for seen in own.sightings.values() if self._may_see(name) else ():
                 for position in seen.positions.values() if seen.is_stuck else ():
                     if position.pending:
-                        yield from self._add_link(name, position.name)
+                        self._add_link(name, position.name)
                 yield 3
         sightings: dict[int, Sighting] = {}
         absences: dict[int, Absence] = {}
@@ -200,7 +200,7 @@ class _Follower:
     def _within_reach(self, scene: Scene) -> Steps[Scene]:
         """Another job's waits count only if ours lead to them."""
         graph = yield from wait_graph.build(scene)
-        queue = yield from those(graph.inside, lambda n: n < self._parts[self._name].size)
+        queue = [number for number in graph.inside if number < self._parts[self._name].size]
         reached, nodes = set(queue), set()
         while queue:
             yield 1
@@ -211,13 +211,11 @@ class _Follower:
                     reached |= new
                     queue += new
                     yield len(node.awaited) + len(node.waiting)
-        yield from graph.clear()
         sightings: dict[int, Sighting] = {}
         for number, seen in scene.sightings.items():
             sightings[number] = seen if number in reached else replace(seen, is_stuck=False)
             yield 2
-        away = yield from those(scene.absences, reached.__contains__)
-        absences = {number: scene.absences[number] for number in away}
+        absences = {number: away for number, away in scene.absences.items() if number in reached}
         known = [wait for wait in scene.known_waits if not reached.isdisjoint(wait.waiting)]
         return replace(scene, sightings=sightings, absences=absences, known_waits=known)
 
@@ -237,7 +235,7 @@ class _Follower:
         deadline = self._jobs().now + _ANSWER_SECONDS
         while awaited and self._jobs().now < deadline:
             yield TICK_BUDGET
-            awaited = yield from those(awaited, lambda of: not self._has_answered(of, asked_at))
+            awaited = [member for member in awaited if not self._has_answered(member, asked_at)]
 
     def _has_answered(self, member: Member, since: float) -> bool:
         reports = self._watches.reports_of(member[0], self._parts[member[0]].generation)
@@ -254,20 +252,19 @@ class _Follower:
         return Culprit(number, cause, worker, (seen and seen.location) or Location(), operation)
 
 
-def _ended(job: Job) -> Steps[Generation | None]:
+def _ended(job: Job) -> Generation | None:
     """Stands for the last generation of a job whose workers are all out of reach."""
     if (roster := job.record.roster) is None:
         return None
     size = len(roster.workers)
     claims = (Claim(job.name, r, size, roster.hosts[r], roster.pids[r]) for r in range(size))
-    seats = yield from collect(Worker(UNKNOWN_WORKER, c, job, Presence.LOST) for c in claims)
-    return Generation(roster, list(seats), gone=dict(enumerate(seats)))
+    seats = [Worker(UNKNOWN_WORKER, claim, job, Presence.LOST) for claim in claims]
+    return Generation(roster, seats, gone=dict(enumerate(seats)))
 
 
-def _unwatched(part: _Part, now: float) -> Steps[Scene]:
+def _unwatched(part: _Part, now: float) -> Scene:
     """The scene of a job that has no watch, because it has ended."""
-    gone = part.generation.gone.copy()  # The job goes on between the steps.
-    lost = yield from those(gone, lambda rank: gone[rank].presence is Presence.LOST)
+    lost = [rank for rank, seat in part.generation.gone.items() if seat.presence is Presence.LOST]
     return Scene(now, 0, {}, dict.fromkeys(lost, Absence(Cause.LOST, now)))
 
 

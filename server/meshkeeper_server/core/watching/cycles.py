@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from ..steps import Steps
+from .steps import Steps
 from .wait_graph import WaitGraph, WaitNode
 
 Cycle = list[tuple[WaitNode, int]]

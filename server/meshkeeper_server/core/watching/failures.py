@@ -54,7 +54,7 @@ def confirm(job: Job, generation: Generation, ranks: Iterable[int]) -> None:
             _record(job, generation, generation.handling.pop(failure.worker.rank))
 
 
-def confirm_those_of_the_lost(job: Job, generation: Generation) -> None:
+def confirm_for_lost_ranks(job: Job, generation: Generation) -> None:
     for rank in list(generation.handling):
         if generation.seats[rank].presence is Presence.LOST:
             _record(job, generation, generation.handling.pop(rank))

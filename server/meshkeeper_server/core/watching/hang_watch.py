@@ -30,10 +30,10 @@ from ..facts.job_status import SAMPLE_SIZE
 from ..facts.lifecycle import Presence
 from ..state import Generation, Job
 from ..status.snapshot import join_notes
-from ..steps import SEND_COST, TICK_BUDGET, Steps, those
 from ..wording import verdicts
 from . import announcements, failures, hangs
 from .reports import Reports
+from .steps import SEND_COST, TICK_BUDGET, Steps
 from .wait_graph import Scene, Sighting
 
 _REFRESHED_PER_ROUND = 64
@@ -90,7 +90,6 @@ class HangWatch:
                 return
             finding = yield from hangs.find(scene, job.timing)
             hang, took = finding.hang, job.now - began
-            yield len(hang.culprits) // 8 if hang else 0  # The last one has just been freed.
             witnesses = set(filter(numbering.is_own, hang.witnesses)) if hang else set()
             if hang is None or self._blames_only_victims(hang):
                 asked.clear()
@@ -149,8 +148,7 @@ class HangWatch:
         self._errors_then = job.history.error_counts.total()
         seen = ((rank, self._reports.sighting(rank)) for rank in blocked[:SAMPLE_SIZE])
         self._started_then = {rank: _started(sighting) for rank, sighting in seen if sighting}
-        yield len(hang.culprits) // 8
-        if untold := (yield from those(blocked, lambda rank: rank not in self._told)):
+        if untold := [rank for rank in blocked if rank not in self._told]:
             say = verdicts.in_full if len(blocked) <= _LARGE_JOB else verdicts.headline
             blame = Blame(generation.roster.id, say(job.name, diagnosis, job.now))
             for rank in untold:

@@ -24,8 +24,8 @@ from meshkeeper_proto.protocol.messages import Operation, Position
 from ..facts.diagnosis import Cause, Culprit, Diagnosis, Numbering, Obstacle, OperationWait, Verdict
 from ..facts.job_status import SAMPLE_SIZE
 from ..state import Timing
-from ..steps import Steps, ascending, pieces, those
 from . import cycles, wait_graph
+from .steps import Steps
 from .wait_graph import Scene, WaitGraph, WaitNode
 
 PATIENCE = 6
@@ -72,9 +72,7 @@ def find(scene: Scene, timing: Timing) -> Steps[Finding]:
     for rule in (search.difference, search.loss, search.cycle, search.stall, search.long_wait):
         if search.old and (hang := (yield from rule())):
             break
-    finding = Finding(hang, search.due, list(search.doubted()))
-    yield from search.graph.clear()
-    return finding
+    return Finding(hang, search.due, list(search.doubted()))
 
 
 class _Search:
@@ -137,10 +135,10 @@ class _Search:
             for rank in islice(hang.culprits, SAMPLE_SIZE)
             if (operation := wait_graph.counterpart(self.scene, node, rank))
         }
-        agreeing = yield from those(node.waiting, lambda rank: rank not in culprits)
+        agreeing = [rank for rank in node.waiting if rank not in culprits]
         usual = wait_graph.counterpart(self.scene, node, agreeing[0]) if agreeing else None
         shown = replace(node, waiting=agreeing, operation=usual) if usual else node
-        return replace(hang, chain=((yield from shown.as_wait()),), operations=operations)
+        return replace(hang, chain=(shown.as_wait(),), operations=operations)
 
     def loss(self) -> Steps[Hang | None]:
         # An operation with a dead peer fails, and the ranks that were in it then stop, leave or
@@ -160,13 +158,12 @@ class _Search:
             if absence.cause is Cause.LOST and (rank in suspects or stopped_others):
                 lost[rank] = absence.cause
             yield 1
-        away = yield from those(suspects.items(), lambda suspect: suspect[1] in _GONE)
-        gone = lost or dict(away)
+        gone = lost or {rank: cause for rank, cause in suspects.items() if cause in _GONE}
         if not gone:
             return None
         ends = yield from self._awaiting([*gone, *stopped_at])
         hang = yield from self._hang(Verdict.LOST, gone, ends)
-        return replace(hang, bystanders=(yield from ascending(stopped_at.keys() - gone.keys())))
+        return replace(hang, bystanders=tuple(sorted(stopped_at.keys() - gone.keys())))
 
     def cycle(self) -> Steps[Hang | None]:
         # A receive from anyone is part of a deadlock only if no rank at all is free to send.
@@ -279,17 +276,11 @@ class _Search:
                 step = leads_to[step]
                 yield 1
             path = list(last_few)
-        links = []
-        for node in path:
-            links.append((yield from node.as_wait()))
-            yield len(node.waiting) // 32
-        ranks, all_blocked = (yield from ascending(culprits)), (yield from ascending(blocked))
+        links = tuple(node.as_wait() for node in path)
+        ranks = sorted(culprits)
         since = min(node.since for node in ends)
         overdue = next(filter(self._is_overdue, ends), ends[0])
         reporters = (node.first for node in (overdue, *path) if node.first is not None)
         witnesses = frozenset([*ranks[:SAMPLE_SIZE], *reporters])
-        by_rank: dict[int, Cause | None] = {}
-        for piece in pieces(ranks):
-            by_rank |= {rank: culprits[rank] for rank in piece}
-            yield len(piece) // 4
-        return Hang(verdict, since, by_rank, all_blocked, tuple(links), witnesses)
+        by_rank = {rank: culprits[rank] for rank in ranks}
+        return Hang(verdict, since, by_rank, tuple(sorted(blocked)), links, witnesses)

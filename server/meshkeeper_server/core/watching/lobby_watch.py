@@ -17,9 +17,9 @@ from ..facts.job_status import SAMPLE_SIZE, Launch
 from ..membership import lobby_waits
 from ..state import Job, Worker
 from ..status.snapshot import join_notes
-from ..steps import Steps, run_for_a_tick
 from . import announcements, hangs, known_waits
 from .reports import location_of
+from .steps import Steps, run_for_a_tick
 from .wait_graph import Absence, KnownWait, Scene
 
 _SECONDS_BETWEEN_LOOKS = 0.5

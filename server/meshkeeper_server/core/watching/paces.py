@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from meshkeeper_proto.protocol.messages import Lap, Pace
 
-from ..steps import Steps
+from .steps import Steps
 
 SLOWDOWN = 1.5
 # The shares are sampled, so a rank near the limit would go in and out of the verdict.

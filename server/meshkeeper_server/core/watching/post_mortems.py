@@ -33,7 +33,7 @@ _AT_ONCE_SECONDS = 1.0
 
 
 def note_end(job: Job, generation: Generation) -> None:
-    failures.confirm_those_of_the_lost(job, generation)
+    failures.confirm_for_lost_ranks(job, generation)
     lost = [seat for seat in generation.seats if seat.presence is Presence.LOST]
     is_unseen = not all(seat.has_said_hello for seat in lost)
     if not generation.crashed:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from ..facts.diagnosis import Diagnosis, Location, Verdict
 from ..facts.job_status import SAMPLE_SIZE
 from ..state import Generation, Job
-from ..steps import Steps
 from . import announcements, known_waits
 from .reports import Reports
+from .steps import Steps
 
 _MOST_ASKED = 256
 """The stacks of a larger job come from an even sample of its ranks."""

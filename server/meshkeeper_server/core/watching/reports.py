@@ -14,8 +14,8 @@ from meshkeeper_proto.protocol.messages import Probe, Progress
 from ..facts.diagnosis import Cause, Location
 from ..facts.lifecycle import Presence
 from ..state import Generation, Job
-from ..steps import SEND_COST, TICK_BUDGET, Steps
 from . import known_waits, paces
+from .steps import SEND_COST, TICK_BUDGET, Steps
 from .wait_graph import Absence, Scene, Sighting
 
 MAX_REPORTS_PER_SECOND = 20

@@ -15,7 +15,7 @@ from meshkeeper_proto.model.values import value
 from meshkeeper_proto.protocol.messages import Operation, Position
 
 from ..facts.diagnosis import INIT_PROCESS_GROUP, RECOVERY, Cause, Location, Obstacle, OperationWait
-from ..steps import Steps, ascending
+from .steps import Steps
 
 
 @value
@@ -86,8 +86,8 @@ class WaitNode:
     def takes_anyone(self) -> bool:
         return self.operation.is_transfer and self.operation.peer is None
 
-    def as_wait(self) -> Steps[OperationWait]:
-        waiting, awaited = tuple(self.waiting), (yield from ascending(self.awaited))
+    def as_wait(self) -> OperationWait:
+        waiting, awaited = tuple(self.waiting), tuple(sorted(self.awaited))
         return OperationWait(waiting, awaited, self.group, self.operation, self.obstacle)
 
 
@@ -103,15 +103,6 @@ class WaitGraph:
         """The operations that keep one of a node's awaited ranks from doing its part."""
         inside = self.inside.get(rank, [])
         return inside[:1] if node.obstacle is Obstacle.QUEUED else inside
-
-    def clear(self) -> Steps[None]:
-        """Freeing a huge job's graph at once would take a tenth of a second."""
-        for table in (self.inside, self.needed_by):
-            while table:
-                yield 1 + len(table.popitem()[1]) // 32
-        for node in self.nodes:
-            yield 1 + (len(node.waiting) + len(node.awaited)) // 32
-            node.waiting, node.awaited = [], []
 
 
 def build(scene: Scene) -> Steps[WaitGraph]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ..facts.diagnosis import Cause, Culprit, Diagnosis, Verdict
 from ..facts.job_status import SAMPLE_SIZE
 from ..state import Generation, Job
-from ..steps import Steps, run_for_a_tick
 from . import announcements, failures, known_waits, paces, quiet
 from .hang_watch import AddLinkRequests, HangWatch, sleep
 from .reports import Reports
+from .steps import Steps, run_for_a_tick
 
 _COMPARISON_PAUSE_PER_RANK = 250e-6
 """A large job's workers send their pace no more often than this."""
@@ -39,7 +39,7 @@ class JobWatch:
 
     def on_tick(self) -> None:
         job, reports = self.job, self.reports
-        failures.confirm_those_of_the_lost(job, self.generation)
+        failures.confirm_for_lost_ranks(job, self.generation)
         if self._had_stuck_ranks and not reports.stuck:
             self._searching, self._next_look = None, job.now  # What it has seen is out of date.
         self._had_stuck_ranks = bool(reports.stuck)

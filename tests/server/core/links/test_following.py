@@ -8,7 +8,7 @@ from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkPhase
 from meshkeeper_server.core.facts.diagnosis import Cause, Verdict
-from meshkeeper_server.core.steps import TICK_BUDGET
+from meshkeeper_server.core.watching.steps import TICK_BUDGET
 from meshkeeper_server.core.wording import verdicts
 from tests.server.core.links.test_board import ask, link, news, say
 

@@ -9,7 +9,6 @@ from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Position
 from meshkeeper_server.core.facts.diagnosis import Cause, Obstacle, Verdict
 from meshkeeper_server.core.state import Timing
-from meshkeeper_server.core.steps import finish
 from meshkeeper_server.core.watching import hangs
 from meshkeeper_server.core.watching.wait_graph import Absence, Scene
 from tests.server.core.watching.programs import Call, Run, correct_programs, sighting
@@ -18,7 +17,12 @@ SEEDS = range(150)
 
 
 def find(scene):
-    return finish(hangs.find(scene, Timing())).hang
+    search = hangs.find(scene, Timing())
+    try:
+        while True:
+            next(search)
+    except StopIteration as end:
+        return end.value.hang
 
 
 def planted(seed):
