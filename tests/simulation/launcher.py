@@ -35,6 +35,8 @@ class Launch:
 
 
 class Launcher:
+    worker_class = Worker
+
     def __init__(self, world):
         self.world, self.plan, self.clock = world, world.plan, world.clock
         self.workers = {}
@@ -172,6 +174,6 @@ class Launcher:
         return Launch(f"launch-{next(self._numbers)}", size, naming)
 
     def _start(self, launch, rank, late=0):
-        worker = Worker(self.world, launch.claim(rank, pid=len(self.workers)), late)
+        worker = self.worker_class(self.world, launch.claim(rank, pid=len(self.workers)), late)
         self.workers[worker.session.worker_id] = worker
         return worker

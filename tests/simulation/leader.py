@@ -19,6 +19,7 @@ class Leader:
         """The same, before any eviction."""
         self.latest = ()
         self.core = None
+        self.started_at = 0.0
         self._streams = []
         self._gate = None
         self._committing = False
@@ -27,6 +28,7 @@ class Leader:
         if self.core is None:
             self.core = Coordinator(self.stored().values(), self.world.clock.now, Timing())
             self._gate, self._committing = CommitGate(self._send), False
+            self.started_at = self.world.clock.now
             generation = next(reversed(self.rosters), None)
             self.world.referee.on_new_leader(generation, self.world.workers_of(self.latest))
             self._tick(self.core)

@@ -55,18 +55,25 @@ class World:
         self._builds_to_fail = 0
         self._ambushes = []
 
-    def run(self):
+    @property
+    def busy_seconds(self):
+        """About how long the program takes."""
+        return (3 * self._longest_delay + self.plan.slowness / 4) * (len(self.plan.program) + 3)
+
+    def start(self):
         self._seed_store()
         self.leader.start()
         self.leader.apply(layout(self.plan.size, 2), self._acknowledge)
         while self._acknowledged is None:
             self.clock.step()
         self.launcher.start()
-        busy = (3 * self._longest_delay + self.plan.slowness / 4) * (len(self.plan.program) + 3)
         for mishap in self.plan.mishaps:
-            when = self.random.random() * busy * self.random.choice((1, 1, 1, 3))
+            when = self.random.random() * self.busy_seconds * self.random.choice((1, 1, 1, 3))
             when += self.random.choice((0, 0, 0, 2, 6))
             self.clock.after(0 if mishap in _AT_ONCE else when, self._suffer, mishap)
+
+    def run(self):
+        self.start()
         while not self.launcher.finished:
             check(self.clock.now < _TIME_LIMIT, "the job never finished")
             self.clock.step()
