@@ -8,6 +8,7 @@ from multiprocessing import Pool
 
 from tests.simulation import world
 from tests.simulation.elastic import world as elastic
+from tests.simulation.hangs import world as hangs
 from tests.simulation.links import world as links
 
 
@@ -23,8 +24,10 @@ def main():
     parser.add_argument("--seed", type=int, help="print every message of this one schedule")
     parser.add_argument("--elastic", action="store_true", help="jobs with spares, that resize")
     parser.add_argument("--links", action="store_true", help="jobs with a link between them")
+    parser.add_argument("--hangs", action="store_true", help="jobs in which one rank stops")
     args = parser.parse_args()
-    simulate = (links if args.links else elastic if args.elastic else world).simulate
+    kinds_of_job = ((args.elastic, elastic), (args.links, links), (args.hangs, hangs))
+    simulate = next((module for is_chosen, module in kinds_of_job if is_chosen), world).simulate
     if args.seed is not None:
         simulate(args.seed, verbose=True)
         return

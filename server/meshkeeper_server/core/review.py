@@ -13,7 +13,11 @@ _PAUSE_PER_RANK = 10e-6
 
 
 def is_due(job: Job) -> bool:
-    return job.unreviewed and job.now >= job.next_review
+    return (job.unreviewed and job.now >= job.next_review) or _ended_before_it_began(job)
+
+
+def _ended_before_it_began(job: Job) -> bool:
+    return job.diagnosis is not None and not (job.generation or job.newcomers)
 
 
 def review(job: Job) -> None:
@@ -31,6 +35,6 @@ def review(job: Job) -> None:
         looked += presence.review(job, generation)
         if job.generation is None:
             post_mortems.note_end(job, generation)
-    elif job.diagnosis and not job.lobbies:
+    elif job.diagnosis and _ended_before_it_began(job):
         post_mortems.note_empty_lobbies(job, job.diagnosis)
     job.next_review = job.now + looked * _PAUSE_PER_RANK

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshkeeper_proto.errors import MeshkeeperError
+from meshkeeper_proto.errors import MeshkeeperError, MissingRanksError, RankLostError
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.protocol.messages import (
@@ -33,6 +33,7 @@ from .facts.job_status import Launch, LaunchStatus, Loss
 from .facts.lifecycle import Presence, Stage
 
 _EVENTS_KEPT = 10
+RETRY_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +157,8 @@ class Request:
     turn: int
     site: str
     since: float
+    first_tried_at: float
+    """Earlier than `since` if it repeats a request that has just failed."""
     answer: int = 0
     """Where in its job's `sends` its last grants were put."""
 
@@ -172,6 +175,12 @@ class Failed:
     error: MeshkeeperError
     groups: tuple[Group, ...]
     at: float
+    first_tried_at: float
+
+    def may_be_retried(self, now: float) -> bool:
+        """A script that asks again soon after a timeout has been waiting all along."""
+        is_timeout = isinstance(self.error, MissingRanksError | RankLostError)
+        return is_timeout and now < self.at + RETRY_SECONDS
 
 
 @dataclass(eq=False, slots=True)
@@ -285,6 +294,8 @@ class Generation:
     """The ranks that are still handling an exception, and may survive it."""
     watched_meshes: dict[int, tuple[Mesh, ...]] = field(default_factory=dict)
     """The device meshes that the script has made itself, by their lowest rank."""
+    rejoining_since: float | None = None
+    """When the first of its workers was seen to wait for the next generation."""
     next_round: float = 0.0
     """When witnesses may next be asked about suspects."""
     last_witness: int = -1

@@ -27,7 +27,7 @@ async def diagnose(term: Term, name: str, scope: Container[str] | None) -> pb.Di
         linked = await with_pauses(steps, TICK_BUDGET, _PAUSE_SECONDS)
         job = term.core.view(name, term.now(), scope)
     generation, diagnosis = job.generation, linked or diagnosis_of(job)
-    if not (generation or job.lobbies):
+    if not (generation or job.lobbies or job.diagnosis):
         return _of_idle(job)
     notes = () if diagnosis.verdict.is_hang else join_notes(job)
     absent = []

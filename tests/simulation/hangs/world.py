@@ -15,8 +15,10 @@ from tests.simulation.world import World
 _TIMING = Timing()
 _SLACK = 5.0
 """For reports, ticks and two rounds of probes."""
-_SECONDS_JUDGED = 60.0
+_SECONDS_JUDGED = 40.0
 _SECONDS_BETWEEN_LOOKS = 0.5
+_START = 1000.0
+"""On a real clock, a time that was never set is long ago."""
 _FOR_GOOD = 1e9
 
 
@@ -39,7 +41,7 @@ class PatientLauncher(Launcher):
 class HungWorld(World):
     def __init__(self, seed):
         super().__init__(seed)
-        random = self.random
+        random, self.clock.now = self.random, _START
         while (plan := make_plan(random)).kind not in ("steady", "recover"):
             pass
         mishaps = [mishap for mishap in plan.mishaps if mishap in ("drop", "crash", "apply")]
@@ -53,7 +55,7 @@ class HungWorld(World):
         self.seen = set()
         """Each verdict that was judged, with the kind of wait that it ended in."""
         self._calls_before_sleep = random.randrange(len(plan.program) + 1)
-        self._moved_at = 0.0
+        self._moved_at = _START
 
     def run(self):
         self.start()
@@ -111,7 +113,7 @@ class HungWorld(World):
             check(found.verdict.is_hang, f"a job that can't move is {found.verdict.value}")
             check(self.rank in found.culprit_ranks, f"others are blamed: {found.culprit_ranks}")
             self.seen.add((found.verdict.value, found.last_wait))
-        elif status.post_mortem:
+        elif status.post_mortem and "drop" not in self.plan.mishaps:  # It may drop a Goodbye.
             found = pb.Diagnosis.FromString(status.post_mortem)
             culprits = list(codec.read_some_ranks(found.culprit_ranks))
             is_true = self.rank in culprits or not culprits

@@ -75,12 +75,14 @@ def on_acquire(job: Job, generation: Generation, worker: Worker, acquire: Acquir
     mesh, site = acquire.mesh, acquire.site
     wants = [_group_for(job, generation, identity, mesh, site) for identity, _ in acquire.wants]
     counts = _intern_counts(tuple([consumed for _, consumed in acquire.wants]))
-    worker.failed = None
+    failed, worker.failed, tried_at = worker.failed, None, job.now
+    if failed and failed.may_be_retried(job.now) and failed.groups[0] in wants:
+        tried_at = failed.first_tried_at
     for group, consumed in zip(wants, counts, strict=True):
         if consumed > group.granted:
             _learn(job, generation, group, consumed)
     worker.request = Request(
-        acquire.request, wants, counts, acquire.mesh, acquire.turn, acquire.site, job.now
+        acquire.request, wants, counts, acquire.mesh, acquire.turn, acquire.site, job.now, tried_at
     )
     if conflict := generation.conflict(acquire.mesh, acquire.turn, job.now):
         fail(job, worker, conflict)
@@ -177,7 +179,7 @@ def fail(job: Job, worker: Worker, error: MeshkeeperError) -> None:
     request = worker.request
     assert request
     cancel(worker)
-    worker.failed = Failed(request.id, error, tuple(request.wants), job.now)
+    worker.failed = Failed(request.id, error, tuple(request.wants), job.now, request.first_tried_at)
     job.refuse(worker, request.id, error)
 
 

@@ -215,9 +215,10 @@ class HangWatch:
             self._wait_ended_at = job.now
         culprits = hang.numbering.own([culprit.rank for culprit in hang.culprits])
         blocked = hang.numbering.own(hang.blocked)[:SAMPLE_SIZE]
-        may_have_ended_well = not hang.wait_is_over or hang.last_wait == EXIT
+        may_have_ended_well = not hang.wait_is_over or hang.last_wait in (EXIT, REQUEST, BUILD)
         if hang.last_wait in (REQUEST, BUILD, LINK):
-            ended_well = job.history.error_counts.total() == self._errors_then
+            had_no_error = job.history.error_counts.total() == self._errors_then
+            ended_well = had_no_error or self._is_built(hang.chain[-1].group.name)
         else:
             yield from self._reports.ask(culprits, with_stack=())
             ended_well = self._culprits_have_moved(hang)
@@ -232,6 +233,10 @@ class HangWatch:
                 self._withdraw(resumed=True)
             else:
                 job.diagnosis = replace(hang, wait_is_over=True)
+
+    def _is_built(self, tag: str) -> bool:
+        groups = self._generation.groups.values()
+        return any(group.tag == tag and group.live == len(group.members) for group in groups)
 
     def _culprits_have_moved(self, hang: Diagnosis) -> bool:
         """False if they were blocked themselves, since then a timeout moves them too."""

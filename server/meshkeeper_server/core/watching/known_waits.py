@@ -6,7 +6,7 @@ all of its ranks, so those that are far too young to count are left out.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Operation, Phase, Position
@@ -15,7 +15,7 @@ from ..facts.diagnosis import BUILD, EXIT, INIT_PROCESS_GROUP, JOIN, RECOVERY, R
 from ..facts.lifecycle import Presence, Stage
 from ..groups.waits import missing_members
 from ..membership import lobby_waits
-from ..state import Generation, Group, Job, Worker
+from ..state import RETRY_SECONDS, Generation, Group, Job, Worker
 from .wait_graph import KnownWait
 
 
@@ -29,13 +29,15 @@ def of_generation(
 ) -> list[KnownWait]:
     not_after = job.now - min(job.timing.stall_after, job.timing.start_exit_after) / 2
     waits = list(_rejoins(job, generation, not_after))
-    for group in generation.open:
-        waits += _request(generation, group, not_after)
+    retrying = _between_tries(job, generation)
+    for group in dict.fromkeys([*generation.open, *retrying]):
+        waits += _request(generation, group, retrying.get(group, {}), not_after)
         waits += _build(generation, group, not_after)
     if _builds_default_group(generation) and job.record.activity:
         waits += _default_group(generation, job.record.activity.at, not_after)
     if (left_at := last_exit(job, generation, last_operation_at)) is not None:
-        staying = [seat.claim.rank for seat in generation.seats if seat.watched and seat.stream]
+        running = (seat for seat in generation.seats if seat.stream and not seat.stage.is_parked)
+        staying = _ranks(seat for seat in running if seat.watched)
         if staying and left_at <= job.now - job.timing.start_exit_after / 2:
             waits.append(of_world(EXIT, len(generation.seats), left_at, (), staying))
     return waits
@@ -45,7 +47,13 @@ def last_exit(job: Job, generation: Generation, last_operation_at: float | None)
     """When the latest worker left or died, unless the others have gone on without it."""
     if generation.recovery or not generation.gone:
         return None
-    left_at = max((w.changed_at for w in generation.gone.values() if not w.alive), default=None)
+    # A worker that this leader never heard from was missed when the grace for returning ended.
+    ends = (
+        seat.changed_at if seat.has_said_hello else generation.patient_until
+        for seat in generation.gone.values()
+        if not seat.alive
+    )
+    left_at = max(ends, default=None)
     if left_at is None or (last_operation_at or left_at) > left_at + job.timing.stall_after:
         return None
     return left_at
@@ -67,11 +75,15 @@ def _rejoins(job: Job, generation: Generation, not_after: float) -> Iterator[Kno
     """Survivors wait in a lobby for the ranks that still run, and for replacements."""
     seats, recovery = generation.seats, generation.recovery
     for launch, lobby in job.lobbies.items():
-        since = recovery.since if recovery else next(iter(lobby.claims.values()))[0].since
-        if not lobby.survivors or since > not_after:
+        if not lobby.survivors:
+            continue
+        if generation.rejoining_since is None:
+            generation.rejoining_since = min(some[0].since for some in lobby.claims.values())
+        if (since := recovery.since if recovery else generation.rejoining_since) > not_after:
             continue
         wait = lobby_waits.for_lobby(job, launch)
-        parked = {rank for rank, seat in generation.gone.items() if seat.join}
+        # A survivor whose join has timed out still waits, and may be about to ask again.
+        parked = {r for r, seat in generation.gone.items() if seat.stream and seat.stage.is_parked}
         awaited = [r for r in wait.missing or wait.culprits if r < len(seats) and r not in parked]
         running = [rank for rank in awaited if seats[rank].alive]
         if running and wait.spares >= len(awaited) - len(running):
@@ -79,14 +91,28 @@ def _rejoins(job: Job, generation: Generation, not_after: float) -> Iterator[Kno
         yield of_world(RECOVERY if recovery else JOIN, len(seats), since, parked, awaited)
 
 
-def _request(generation: Generation, group: Group, not_after: float) -> Iterator[KnownWait]:
-    first = next((worker.request for worker in group.waiting.values()), None)
-    if first and first.since <= not_after:
-        missing = missing_members(generation, group)
-        operation = Operation(REQUEST, 0, site=first.site)
-        yield KnownWait(
-            _position(group), operation, first.since, sorted(group.waiting), _ranks(missing)
-        )
+def _between_tries(job: Job, generation: Generation) -> dict[Group, dict[int, float]]:
+    """By group, the ranks whose request has just timed out, and when each first asked."""
+    found: dict[Group, dict[int, float]] = {}
+    if job.history.errors and job.now < job.history.errors[-1][0] + RETRY_SECONDS:
+        for rank, seat in enumerate(generation.seats):
+            if (failed := seat.failed) and failed.may_be_retried(job.now):
+                if seat.stream and rank not in generation.gone:
+                    found.setdefault(failed.groups[0], {})[rank] = failed.first_tried_at
+    return found
+
+
+def _request(
+    generation: Generation, group: Group, retrying: Mapping[int, float], not_after: float
+) -> Iterator[KnownWait]:
+    requests = {rank: w.request for rank, w in group.waiting.items() if w.request}
+    tried_at = {**retrying, **{rank: request.first_tried_at for rank, request in requests.items()}}
+    if tried_at and (since := min(tried_at.values())) <= not_after:
+        site = next((request.site for request in requests.values()), group.site)
+        missing = _ranks(missing_members(generation, group))
+        missing = missing or sorted(rank for rank in group.members if rank not in tried_at)
+        operation = Operation(REQUEST, 0, site=site)
+        yield KnownWait(_position(group), operation, since, sorted(tried_at), missing)
 
 
 def _build(generation: Generation, group: Group, not_after: float) -> Iterator[KnownWait]:

@@ -33,6 +33,8 @@ class LobbyWatch:
         self.job = job
         self._next_look = job.now
         self._searching: Steps[None] | None = None
+        self._first_tried_at: dict[Worker, float] = {}
+        """A worker whose join has timed out still waits, and may be about to ask again."""
 
     def close(self) -> None:
         self._searching = None
@@ -50,11 +52,14 @@ class LobbyWatch:
         launch = max(job.lobbies, key=lambda launch: len(job.lobbies[launch].claims))
         self._next_look = job.now + max(_SECONDS_BETWEEN_LOOKS, launch.world_size * _PAUSE_PER_RANK)
         workers = {rank: some[0] for rank, some in job.lobbies[launch].claims.items()}
-        wait, causes = _exit(job, launch, workers) or _join(job, launch, workers) or (None, {})
+        tried = {w: at for w, at in self._first_tried_at.items() if w.id in job.newcomers}
+        tried = self._first_tried_at = {w: w.since for w in workers.values()} | tried
+        came = {w.claim.rank: (w, at) for w, at in tried.items() if w.launch == launch}
+        wait, causes = _exit(job, launch, workers) or _join(job, launch, came) or (None, {})
         absences = {rank: Absence(cause, job.now) for rank, cause in causes.items()}
         scene = Scene(job.now, 0, {}, absences, [wait] if wait else [])
         hang = (yield from hangs.find(scene, job.timing)).hang
-        if hang and job.lobbies:
+        if hang and job.newcomers:
             culprits = [
                 _culprit(rank, causes[rank], workers.get(rank))
                 for rank in islice(hang.culprits, SAMPLE_SIZE)
@@ -87,11 +92,11 @@ def _exit(job: Job, launch: Launch, workers: dict[int, Worker]) -> _Wait | None:
     return wait, dict.fromkeys(ended_at, Cause.EXITING)
 
 
-def _join(job: Job, launch: Launch, workers: dict[int, Worker]) -> _Wait | None:
+def _join(job: Job, launch: Launch, came: dict[int, tuple[Worker, float]]) -> _Wait | None:
     kind, site, waiting_since = JOIN, "", {}
-    for rank, worker in workers.items():
+    for rank, (worker, first_tried_at) in came.items():
         if not worker.claim.watch_only:
-            waiting_since[rank] = worker.since
+            waiting_since[rank] = first_tried_at
         elif worker.lobby_report:
             at, report = worker.lobby_report
             if position := next((p for p in report.positions if p.pending), None):
@@ -105,7 +110,7 @@ def _join(job: Job, launch: Launch, workers: dict[int, Worker]) -> _Wait | None:
     if job.now - since < job.timing.start_exit_after:
         return None
     wait = lobby_waits.for_lobby(job, launch)
-    awaited = {*(wait.missing or wait.culprits)}
+    awaited = {*wait.missing} - came.keys() or {*(wait.missing or wait.culprits)}
     # Ranks that waited and were then ended are missing too, but they aren't the cause.
     awaited = awaited.intersection(job.diagnosis.culprit_ranks if job.diagnosis else ()) or awaited
     waiting = waiting_since.keys() - awaited
