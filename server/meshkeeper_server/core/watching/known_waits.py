@@ -96,9 +96,9 @@ def _between_tries(job: Job, generation: Generation) -> dict[Group, dict[int, fl
     found: dict[Group, dict[int, float]] = {}
     if job.history.errors and job.now < job.history.errors[-1][0] + RETRY_SECONDS:
         for rank, seat in enumerate(generation.seats):
-            if (failed := seat.failed) and failed.may_be_retried(job.now):
-                if seat.stream and rank not in generation.gone:
-                    found.setdefault(failed.groups[0], {})[rank] = failed.first_tried_at
+            failed = seat.failed if seat.stream and rank not in generation.gone else None
+            if failed and failed.may_be_retried(job.now):
+                found.setdefault(failed.groups[0], {})[rank] = failed.first_tried_at
     return found
 
 

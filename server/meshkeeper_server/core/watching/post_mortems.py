@@ -44,7 +44,7 @@ def note_end(job: Job, generation: Generation) -> None:
     if troubled or (hang and hang.wait_is_over and hang.last_wait != EXIT):
         post_mortem = _first_trouble(job, generation, lost)
     elif is_unseen:
-        post_mortem = _unseen(job, generation)
+        post_mortem = _unseen(job)
     elif generation.finished or not generation.elastic:
         # Only the vote at the end of an attempt finishes an elastic job, and not a clean exit.
         kind = EventKind.FINISHED
@@ -103,15 +103,8 @@ def _blaming(diagnosis: Diagnosis, failure: RankFailure) -> Diagnosis:
     return replace(diagnosis, culprit_ranks=(worker.rank,), culprits=(culprit,), failure=failure)
 
 
-def _unseen(job: Job, generation: Generation) -> PostMortem:
-    """An earlier leader may have seen the run fail or hang."""
-    found = Diagnosis(Verdict.UNKNOWN, job.now)
-    if (entry := timeline.open_trouble(job.record)) is None:
-        return PostMortem(Ending.UNSEEN, found)
-    found = replace(found, notes=(f"when it was last seen, it {entry.text}",))
-    if entry.kind == EventKind.FAILED.value and entry.ranks and entry.ranks.size == 1:
-        worker = generation.seats[entry.ranks.highest].claim
-        location = Location(entry.stack, entry.user_frame)
-        culprit = Culprit(worker.rank, Cause.RAISED, worker, location)
-        found = replace(found, culprit_ranks=(worker.rank,), culprits=(culprit,))
-    return PostMortem(Ending.UNSEEN, found)
+def _unseen(job: Job) -> PostMortem:
+    """An earlier leader may have seen the run fail or hang, but not what came of that."""
+    entry = timeline.open_trouble(job.record)
+    notes = (f"when it was last seen, it {entry.text}",) if entry else ()
+    return PostMortem(Ending.UNSEEN, Diagnosis(Verdict.UNKNOWN, job.now, notes=notes))
