@@ -160,14 +160,23 @@ def take_seat(session: Session, patience: Patience, on_spare: Callable[[], None]
             if session.outlook is Outlook.FINISHED:
                 return False
             if session.outlook is Outlook.FAILED:
-                job = session.claim.job
-                raise RankLostError(
-                    f"{job} has failed or was stopped, so it needs no spare: spares alone make no "
-                    f"job, and join no later launch. See `meshkeeper events {job}`."
-                )
+                raise _not_needed(session)
         yield from join(session, patience, "", forms=True)
         if session.joined:
             return True
+
+
+def _not_needed(session: Session) -> RankLostError:
+    job = session.claim.job
+    if session.origin is None:
+        return RankLostError(
+            f"two launches of {job} overlap, and this spare can't tell which of them it is for. "
+            "Give each launch and its spares a MESHKEEPER_RUN_ID."
+        )
+    return RankLostError(
+        f"{job} has failed or was stopped, so it needs no spare: spares alone make no job, and "
+        f"join no later launch. See `meshkeeper events {job}`."
+    )
 
 
 def _await_rank(session: Session, call: Call, patience: Patience) -> Flow[None]:

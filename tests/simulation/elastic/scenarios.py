@@ -15,11 +15,13 @@ def stale_spare(world):
 
 
 def waiting_launch(world):
-    """Neither launch has an id, and the second has all its ranks before the first mishap."""
-    world.run_id = ""
-    world.launch(spares=2)
+    """Neither launch has an id. The second has all its ranks and a spare as the first loses one."""
+    world.run_id, world.disturbed = "", True
+    ranks = world.launch(spares=not world.plan.can_shrink, calm=None)
     for rank in range(world.plan.size):
         world.clock.at(3, world.start, rank, "next")
+    world.clock.at(6, world.start, None, "next")
+    world.clock.at(world.random.uniform(6, 30), world.random.choice(ranks).kill)
 
 
 def raising_spare(world):
@@ -44,7 +46,7 @@ def failing_rank(world):
 
 
 def _spoil_a_rank(world, defect):
-    ranks = world.launch(spares=world.plan.shrink_after is None or world.plan.min_world_size > 1)
+    ranks = world.launch(spares=not world.plan.can_shrink)
     world.disturbed = True
     world.clock.at(
         world.random.uniform(4, 30), setattr, world.random.choice(ranks), "defect", defect
@@ -58,8 +60,7 @@ def wiped_store(world):
 
 def absent_rank(world):
     plan = world.plan
-    can_shrink = plan.shrink_after is not None and plan.min_world_size == 1
-    world.joins_in_loop = can_shrink and world.random.random() < 0.7
+    world.joins_in_loop = plan.can_shrink and world.random.random() < 0.7
     world.launch(spares=not world.joins_in_loop, absent=world.random.randrange(plan.size), calm=40)
 
 

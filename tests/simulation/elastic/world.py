@@ -36,6 +36,10 @@ class Plan:
     group_timeout = 60.0
 
     @property
+    def can_shrink(self):
+        return self.shrink_after is not None and self.min_world_size == 1
+
+    @property
     def slice_size(self):
         return -math.prod(self.mesh.shape)
 
@@ -172,8 +176,8 @@ class World:
             check(was_replaced and worker.session.joined, f"{worker} got {worker.error!r}")
         rank, delay = worker.session.claim.launch_rank, self.random.choice((0.01, 1, 5, 20))
         defect = worker.defect if worker.defect in ("raises", "unreachable") else None
-        # Without an id, a restart can't be told from a waiting launch, so it comes as a spare.
-        self.clock.after(delay, self.start, rank if self.run_id else None, "ours", None, defect)
+        if self.run_id:  # Without an id, a restart can't be told from a waiting launch.
+            self.clock.after(delay, self.start, rank, "ours", None, defect)
 
     # ---- Mishaps
 

@@ -2,9 +2,10 @@
 
 Replacements and spares are often started by hand, and can't know the id of the launch that they are
 for. So they adopt the one that runs. But a worker of another launch has other arguments, and would
-train its replica differently with no error. Two rules keep such a worker out. A spare belongs to
-the first launch that it sees running, and to no later one. And workers that also claim ranks which
-need no replacement are a second launch, which waits for its turn whole.
+train its replica differently with no error. Three rules keep such a worker out. A spare belongs to
+the first launch that it sees running, and to no later one. Workers that also claim ranks which need
+no replacement are a second launch, which waits for its turn whole. And a spare that comes while a
+second launch waits is refused, since it may be meant for either.
 """
 
 from __future__ import annotations
@@ -23,6 +24,16 @@ def belongs_to(spare: Worker, job: Job) -> bool:
     """Whether the spare has adopted the launch of the job's latest generation."""
     latest = job.record.roster
     return bool(spare.origin and latest and spare.origin.generation == latest.origin.generation)
+
+
+def another_waits(job: Job, generation: Generation) -> bool:
+    """Whether a second launch waits whose spares would have no id."""
+    return any(
+        launch.launch_id not in ("", generation.roster.launch_id)
+        or any(worker.awaits_turn for workers in lobby.claims.values() for worker in workers)
+        for launch, lobby in job.lobbies.items()
+        if not (launch.run_id or lobby.survivors)
+    )
 
 
 def best_first(job: Job, spares: Iterable[Worker]) -> list[Worker]:

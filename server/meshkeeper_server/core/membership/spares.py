@@ -98,11 +98,16 @@ def _update(job: Job, spares: Iterable[Worker]) -> None:
     generation = job.generation
     heard = generation if generation and any(seat.stream for seat in generation.seats) else None
     for spare in spares:
-        if heard and spare.origin is None and not heard.abandoned:
-            is_ours = launches.may_adopt(spare, heard.roster.run_id, heard.release)
-            spare.origin = heard.roster.origin if is_ours else None
-        if spare.outlook not in (Outlook.FINISHED, Outlook.FAILED):
-            _tell(job, spare, _outlook(job, spare, is_heard=heard is not None))
+        if spare.outlook in (Outlook.FINISHED, Outlook.FAILED):
+            continue
+        may_adopt = heard and launches.may_adopt(spare, heard.roster.run_id, heard.release)
+        if heard and may_adopt and spare.origin is None and not heard.abandoned:
+            has_id = spare.claim.run_id or spare.claim.launch_id
+            if not has_id and launches.another_waits(job, heard):
+                _tell(job, spare, Outlook.FAILED)
+                continue
+            spare.origin = heard.roster.origin
+        _tell(job, spare, _outlook(job, spare, is_heard=heard is not None))
 
 
 def _outlook(job: Job, spare: Worker, is_heard: bool) -> Outlook:
