@@ -35,6 +35,11 @@ def _finish_if_all_left(job, generation, may_return, on_end=spares.on_end):
     on_end(job, generation, may_return)
 
 
+def _tell_all_but_the_end(job, spare, outlook, tell=spares._tell):
+    if outlook is not Outlook.FINISHED:
+        tell(job, spare, outlook)
+
+
 def _nothing(*arguments):
     return ()
 
@@ -48,8 +53,8 @@ RULES = {
     "taking in latecomers": ("plain", "spares.take_in_latecomers", _nothing, "got Dup|got Miss"),
     "telling spares of the end": (
         "plain",
-        "spares._outlook",
-        lambda *_, **__: Outlook.RUNNING,
+        "spares._tell",
+        _tell_all_but_the_end,
         "waits on",
     ),
     "asking peers": (

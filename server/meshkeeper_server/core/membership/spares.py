@@ -15,9 +15,10 @@ from . import backoff, joining, launches
 
 def add(job: Job, worker: Worker) -> None:
     """Make a worker a spare. It is given a rank only once it asks, from inside `attempts()`."""
-    if not worker.claim.spare:
+    if not worker.claim.spare:  # It had a rank in the latest launch, or came for one.
+        assert job.record.roster
         joining.leave(job, worker)
-        worker.claim = worker.claim.as_spare()
+        worker.claim, worker.origin = worker.claim.as_spare(), job.record.roster.origin
     job.newcomers.pop(worker.id, None)
     worker.stage, worker.outlook = Stage.STARTING, None
     job.spares[worker.id] = worker
@@ -102,8 +103,7 @@ def _update(job: Job, spares: Iterable[Worker]) -> None:
             continue
         may_adopt = heard and launches.may_adopt(spare, heard.roster.run_id, heard.release)
         if heard and may_adopt and spare.origin is None and not heard.abandoned:
-            has_id = spare.claim.run_id or spare.claim.launch_id
-            if not has_id and launches.another_waits(job, heard):
+            if not spare.claim.run_id and launches.another_waits(job, heard):
                 _tell(job, spare, Outlook.FAILED)
                 continue
             spare.origin = heard.roster.origin
