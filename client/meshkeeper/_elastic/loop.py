@@ -13,10 +13,10 @@ from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.model.slices import Slices
 
 from .._arguments.loop_arguments import LoopArguments
-from .._runtime import process
+from .._runtime import leftovers, process
 from .._runtime.membership import Caller, Membership
 from .._torch.patches import native_waits
-from . import causes, leftovers
+from . import causes
 from .attempt import Attempt, AttemptStage, describe
 from .copies import NO_COMMIT, Copies, Label
 from .votes import LANE, Topic, Voters
@@ -82,7 +82,7 @@ class Loop:
         self.membership.set_terms(arguments.shrink_after, arguments.min_world_size)
         if self._device == "cpu":
             native_waits.install()
-            leftovers.track_wrappers()
+        leftovers.prepare_for_attempts()
         self.arguments, self.abandoned = arguments, None
         if definition:
             self._note_slices(definition)
@@ -118,7 +118,8 @@ class Loop:
                 attempt = self._last = Attempt(number, self.membership, peers, self._copies)
                 del peers
                 try:
-                    yield attempt
+                    with leftovers.in_attempt(self._device):
+                        yield attempt
                 except GeneratorExit:
                     self._note_leaving(attempt, arguments)
                     raise
@@ -128,6 +129,7 @@ class Loop:
                             self.membership.session.note_commit()
                 if self._is_finished(attempt, failures):
                     return
+            leftovers.end_as_spare()
         finally:
             if self.arguments is arguments:
                 self.arguments = None
@@ -162,7 +164,7 @@ class Loop:
 
     def _move(self, failures: FailureCount) -> bool:
         native_waits.forget()
-        leftovers.collect(self._device)
+        leftovers.free_memory(self._device)
         with self._process.request():
             try:
                 copies = self._copies

@@ -25,7 +25,7 @@ from .._protocol.states import Footing
 from .._torch import backends, groups
 from .._torch.held_group import HeldGroup
 from .._torch.patches import ending, traffic
-from . import forks
+from . import forks, leftovers
 from .builder import Builder, Want
 from .connected_groups import ConnectedReporter
 from .default_group import OwnWorld, WorldSettings
@@ -273,7 +273,9 @@ class Membership:
         assert self._own_world
         self._park(recovering=True)
         freeing.reset()
-        if self.default_group is not None:
+        if self.default_group is None:
+            return
+        with leftovers.ending_generation():
             with self.driver.lock:
                 self.default_group = self._builder = None
                 forgotten = self.registry.forget_all()
