@@ -15,16 +15,10 @@ import re
 import sys
 from collections.abc import Iterator
 
-import torch.distributed as dist
+from meshkeeper_proto.errors import UnsafeSharingError
 
-from meshkeeper_proto.errors import RankLostError, UnsafeSharingError
+from .._torch.lost_contact import is_lost_contact
 
-# Autograd, futures and DDP's reducer pass a backend's error on as a RuntimeError with its text.
-_FROM_A_BACKEND = re.compile(
-    r"gloo[/\\]transport[/\\]|Gloo connectFullMesh failed|Application timeout caused pair closure"
-    r"|NCCL communicator was aborted|nccl(Remote|System)Error|collective operation timeout"
-)
-_MISUSE_OF_NCCL = re.compile(r"ncclInvalid(Usage|Argument)")
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
@@ -45,15 +39,7 @@ def is_from_a_peer(
     chain = list(_chain(error, {id(before)}))
     if any(isinstance(link, UnsafeSharingError) for link in chain):
         return False
-    return results_in_doubt or any(map(_is_lost_contact, chain))
-
-
-def _is_lost_contact(error: BaseException) -> bool:
-    if isinstance(error, dist.DistError):
-        return not _MISUSE_OF_NCCL.search(str(error))
-    if isinstance(error, RuntimeError):
-        return bool(_FROM_A_BACKEND.search(str(error)))
-    return isinstance(error, RankLostError)
+    return results_in_doubt or any(map(is_lost_contact, chain))
 
 
 def _chain(error: object, seen: set[int]) -> Iterator[BaseException]:

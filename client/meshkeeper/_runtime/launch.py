@@ -11,7 +11,6 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -27,7 +26,6 @@ from meshkeeper_proto.protocol.messages import Claim, Node
 from meshkeeper_proto.release import RELEASE
 
 from .._arguments import settings
-from .._arguments.variables import variable
 from .._torch import groups
 from . import tcp_store
 
@@ -54,20 +52,15 @@ def claim(
     node = None
     if torchrun and settings.per_node_launch():
         node = Node(settings.node_rank(), _torchrun_id(torchrun, limit))
-    host, pid = host_name(), os.getpid()
+    host, pid = settings.host_name(), os.getpid()
     ids = run_id, launch_id, node
     return Claim(job, place.rank, place.world_size, host, pid, *ids, RELEASE, place.rank)
 
 
 def spare_claim(job: str) -> Claim:
     """A spare adopts the launch that runs, unless it has a run id that differs."""
-    host, pid = host_name(), os.getpid()
+    host, pid = settings.host_name(), os.getpid()
     return Claim(job, 0, 1, host, pid, settings.run_id(), release=RELEASE, spare=True)
-
-
-def host_name() -> str:
-    """In a container the host name is the container's, so a variable can name the machine."""
-    return variable("MESHKEEPER_NODE_NAME") or socket.gethostname()
 
 
 def _launch_id(place: settings.Place, torchrun: settings.Torchrun | None, limit: _Limit) -> str:
