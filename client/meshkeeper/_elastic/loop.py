@@ -15,7 +15,6 @@ from meshkeeper_proto.model.slices import Slices
 from .._arguments.loop_arguments import LoopArguments
 from .._runtime import leftovers, process
 from .._runtime.membership import Caller, Membership
-from .._torch.patches import native_waits
 from . import causes
 from .attempt import Attempt, AttemptStage, describe
 from .copies import NO_COMMIT, Copies, Label
@@ -80,8 +79,6 @@ class Loop:
         if definition := self.membership.definitions.get(self._job):
             arguments.check_mesh(definition)
         self.membership.set_terms(arguments.shrink_after, arguments.min_world_size)
-        if self._device == "cpu":
-            native_waits.install()
         leftovers.prepare_for_attempts()
         self.arguments, self.abandoned = arguments, None
         if definition:
@@ -163,7 +160,6 @@ class Loop:
                 return peers
 
     def _move(self, failures: FailureCount) -> bool:
-        native_waits.forget()
         leftovers.free_memory(self._device)
         with self._process.request():
             try:

@@ -17,7 +17,7 @@ from meshkeeper_proto.protocol.messages import Claim, Joined, Phase, Terms
 from meshkeeper_proto.transport.dialing import Dialer
 
 from .._arguments import settings
-from .._health.recovery import alarm, carry_over, freeing
+from .._health.recovery import carry_over, freeing
 from .._health.recovery.unblocker import Unblocker
 from .._protocol import requests
 from .._protocol.session import Session
@@ -219,7 +219,6 @@ class Membership:
                 "attempts() has finished, and the job's spares have gone. Put all the phases of "
                 "training inside one loop."
             )
-        alarm.waive()  # Every commit checks.
         with self.driver.changing() as session:
             session.announce(Terms(shrink_after, min_world_size))
 
