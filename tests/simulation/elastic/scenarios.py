@@ -37,20 +37,20 @@ def unreachable_spare(world):
 
 
 def hung_rank(world):
-    _spoil_a_rank(world, "hangs")
+    _spoil_a_rank(world, "hangs", calm=110)
 
 
 def failing_rank(world):
     """One rank's device fails in every attempt."""
-    _spoil_a_rank(world, "fails")
+    _spoil_a_rank(world, "fails", calm=25)
 
 
-def _spoil_a_rank(world, defect):
-    ranks = world.launch(spares=not world.plan.can_shrink)
+def _spoil_a_rank(world, defect, calm):
+    """Mishaps come later, or they could take the only spare, or the last peer of that rank."""
+    ranks = world.launch(spares=not world.plan.can_shrink, calm=calm)
     world.disturbed = True
-    world.clock.at(
-        world.random.uniform(4, 30), setattr, world.random.choice(ranks), "defect", defect
-    )
+    victim = world.random.choice(ranks)
+    world.clock.at(world.random.uniform(4, 10), setattr, victim, "defect", defect)
 
 
 def wiped_store(world):
