@@ -26,15 +26,6 @@ _FRAMES = "torch._C._dynamo.eval_frame"
 GROUP_TABLES = ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag")
 """The dictionaries of torch's `_world` that have an entry for each group."""
 
-PLAN_CACHES = (
-    "_cached_all_plans",
-    "_cached_final_save_plan",
-    "_cached_global_plan",
-    "_cached_metadata",
-    "_cached_save_plan",
-)
-"""The dictionaries in which `SavePlanner` keeps the last save's plans."""
-
 # Checked when the client is imported.
 CLIENT = (
     f"{_C10D}._abort_process_group",
@@ -102,7 +93,11 @@ CHECKPOINTS = (
     f"{_HELPER}._AsyncCheckpointProcess._checkpointing_subprocess",
     f"{_HELPER}._CHECKPOINT_PROCESS",
     f"{_HELPER}._ProcessBasedAsyncCheckpointExecutor._execute_save_impl",
-    *(f"{_DCP}.SavePlanner.{cache}" for cache in PLAN_CACHES),
+    f"{_DCP}.SavePlanner._cached_all_plans",
+    f"{_DCP}.SavePlanner._cached_final_save_plan",
+    f"{_DCP}.SavePlanner._cached_global_plan",
+    f"{_DCP}.SavePlanner._cached_metadata",
+    f"{_DCP}.SavePlanner._cached_save_plan",
 )
 
 # Only some releases or builds have these, so the code that uses one must cope without it.
