@@ -36,16 +36,16 @@ traffic       ProcessGroup.               Meshkeeper first    a recovery keeps  
               recv_anysource and          builds a default    only groups with    ends the counting
               monitored_barrier; kernels  group, or counts    no message under    for one group
               for functional transfers    on a group          way
-gloo_collectives  a wait step             with `traffic`      Gloo can miss that  never
-                                                              a peer has died
-link_results  ProcessGroup's operations   the first link      to know which Work  never; it acts
-                                                              is a link's         only on links
+failed_       a wait step                 with `traffic`      a Work doesn't say  never
+collectives                                                   whose it is
+link_results  ProcessGroup's operations;  the first link      an aborted one      never; it acts
+              a wait step; get_future and                     raises nothing      only on links
+              is_completed
               c10d_logger._get_msg_dict   the first link      an old instance's   never
                                                               error must get out
-              a wait step; get_future and the first link on   an aborted one      likewise
-              is_completed                NCCL                raises nothing
-native_waits  a kernel for wait_tensor;   attempts() on the   DDP and DTensor     never
-              an observer in `operations` CPU                 wait in C++
+saving        the code of torch.save      the client makes a  to refuse it after  never
+                                          world, if torch has an abort
+                                          NCCL
 saves         torch.distributed.          the client makes a  a save must end     never
               checkpoint's saver, writer  default group, once with its generation
               and helper process          that is imported
