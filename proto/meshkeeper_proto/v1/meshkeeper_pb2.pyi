@@ -367,9 +367,7 @@ class WorkerMessage(google.protobuf.message.Message):
     def link(self) -> global___LinkState: ...
     @property
     def others(self) -> global___Others:
-        """Makes this message a bundle. Only for a coordinator whose initial metadata has the key
-        "meshkeeper-bundles": any other would hear the first worker alone.
-        """
+        """Unused. A sidecar of release 0.2.0 sets it only if the coordinator asks, and none does now."""
 
     def __init__(
         self,
