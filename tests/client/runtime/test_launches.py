@@ -121,20 +121,20 @@ def test_the_ranks_of_one_node_come_from_one_torchrun(server, ranks):
 
 
 def test_a_join_of_mixed_releases_names_both(server, ranks):
-    releases = {"9.9.9": "9.9.9", "": "0.1.0"}
+    releases = ("9.9.9", "0.2.0")
 
     def work(me):
         if me.rank == 0:
             join()
             return members()
         me.wait_for("waiting")
-        for release, named in releases.items():
+        for release in releases:
             with (
                 mock.patch.object(launch, "RELEASE", release),
                 pytest.raises(MissingRanksError) as caught,
             ):
                 join(timeout=0.5)
-            assert RELEASE in str(caught.value) and named in str(caught.value)
+            assert RELEASE in str(caught.value) and release in str(caught.value)
             assert caught.value.ranks == (0,)
         join()
         return members()

@@ -37,13 +37,13 @@ def test_a_deadline_just_after_the_last_arrival_still_forms_the_generation(story
 
 
 def test_the_last_rank_to_give_up_still_hears_of_the_other_release(story):
-    old, new = story.worker(0, 2), story.worker(1, 2, release="0.2.0")
+    old, new = story.worker(0, 2, release="0.2.0"), story.worker(1, 2, release="0.3.0")
     old.join()
     new.join()
     old.time_out()
     new.time_out()
-    assert "rank 1 came with Meshkeeper 0.2.0, not 0.1.0 or earlier" in old.error(MissingRanksError)
-    line = "rank 0 came with Meshkeeper 0.1.0 or earlier, not 0.2.0, on node-0, and gave up"
+    assert "rank 1 came with Meshkeeper 0.3.0, not 0.2.0" in old.error(MissingRanksError)
+    line = "rank 0 came with Meshkeeper 0.2.0, not 0.3.0, on node-0, and gave up"
     assert line in new.error(MissingRanksError, ranks=(0,))
 
 

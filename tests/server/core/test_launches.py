@@ -47,9 +47,9 @@ def test_a_worker_without_an_id_does_not_complete_a_new_launch(story):
 
 
 def test_a_join_of_two_releases_names_both(story):
-    w0, _ = started(story, 0, release="0.2.0"), started(story, 1)
+    w0, _ = started(story, 0, release="0.3.0"), started(story, 1, release="0.2.0")
     w0.time_out()
-    assert "with Meshkeeper 0.1.0 or earlier, not 0.2.0" in w0.error(MissingRanksError)
+    assert "with Meshkeeper 0.2.0, not 0.3.0" in w0.error(MissingRanksError)
 
 
 def test_the_ranks_of_a_node_come_from_one_torchrun(story):

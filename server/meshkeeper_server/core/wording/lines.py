@@ -165,8 +165,7 @@ def _hosts(workers: LaunchStatus) -> str:
 
 def _difference(theirs: Launch, ours: Launch) -> str:
     if theirs.release != ours.release:
-        releases = [launch.release or "0.1.0 or earlier" for launch in (theirs, ours)]
-        return "with Meshkeeper {}, not {}".format(*releases)
+        return f"with Meshkeeper {theirs.release}, not {ours.release}"
     if theirs.world_size != ours.world_size:
         return f"with a world size of {theirs.world_size}, not {ours.world_size}"
     if theirs.run_id != ours.run_id:
