@@ -44,13 +44,14 @@ class Coordinator:
         """Every job that has something stored."""
         self.active: dict[str, Job] = {}
         self.idle: dict[str, Job] = {}
-        """The most recent last."""
+        """Jobs without workers that keep their history. The one that ended last comes last."""
         self._touched: dict[str, Job] = {}
+        """The jobs that events have changed since `take_effects` was last called."""
         self.links = LinkBoard()
         self._watches = Watches(self.links, self.directory)
         self.templates = Templates()
         self._ledger = Ledger(self.records, self.active)
-        self._names_sought: dict[object, list[str]] = {}
+        self._suggestions: dict[object, list[str]] = {}
         self._timing = timing
         self._last_tick, self._patient_until = now, 0.0
         for record in records:
@@ -80,9 +81,10 @@ class Coordinator:
     def on_disconnect(self, stream: Stream, workers: Iterable[Worker], now: float) -> None:
         for worker in workers:
             job = self._job(worker.job.name, now)
-            if worker.id in stream.workers:  # It may have moved, or its job may have met a bug.
+            # The worker may have moved to another stream, or a bug may have reset its job.
+            if worker.id in stream.workers:
                 worker.changed_at = now
-                self._contain(job, presence.on_disconnect, worker)
+                self._run_rule(job, presence.on_disconnect, worker)
             stream.workers.pop(worker.id, None)
 
     def on_tick(self, now: float, behind: Container[str] = ()) -> None:
@@ -92,7 +94,7 @@ class Coordinator:
         self._last_tick = now
         for job in list(self.active.values()):
             self._tick(job, now, job.name in behind)
-        self._names_sought = {}
+        self._suggestions = {}
         self._watches.drop_ended(self.active)
         self.templates.on_tick()
         self.links.on_tick(self.directory(now))
@@ -102,12 +104,12 @@ class Coordinator:
         if (generation := job.generation) and generation.disconnected:
             grace = self._timing.reconnect_grace
             generation.be_patient(now + grace if is_behind else self._patient_until)
-            self._contain(self._job(job.name, now), presence.expire, generation)
+            self._run_rule(self._job(job.name, now), presence.expire, generation)
         if job.unreviewed or job.journal:
             self._job(job.name, now)
-        job = self.find(job.name) or job  # A bug replaces it.
+        job = self.find(job.name) or job  # After a bug, the job is a new object.
         if not is_behind and (watch := self._watches.with_work(job, now)):
-            self._contain(self._job(job.name, now), lambda _: watch.on_tick())
+            self._run_rule(self._job(job.name, now), lambda _: watch.on_tick())
 
     def take_effects(self) -> dict[str, Effects]:
         """Conclude the events so far. Returns what must be stored and sent, by job."""
@@ -116,14 +118,14 @@ class Coordinator:
             effects[TEMPLATES] = Effects(writes)
         for job in list(self._touched.values()):
             if review.is_due(job):
-                self._contain(job, review.review)
+                self._run_rule(job, review.review)
         for name, job in self._touched.items():
             if job.journal:
                 job.effects.events = job.journal.take(job.now, held_too=not job.in_use)
                 timeline.enter(job, job.effects.events)
             if job.effects.writes or job.effects.sends or job.effects.events or job.effects.bug:
                 effects[name] = job.take_effects()
-            self._file(job)
+            self._update_indexes(job)
         self._touched = {}
         return effects
 
@@ -149,7 +151,7 @@ class Coordinator:
         if record.roster and record.is_running:
             presence.reopen(job, record.roster)
         if old or job.generation:
-            self._file(job)
+            self._update_indexes(job)
         elif record.activity:
             self.records[record.name] = record
             self._ledger.note(job)
@@ -161,8 +163,8 @@ class Coordinator:
         for write in writes:
             job.write(write)
 
-    def _contain(self, job: Job, rule: Callable[..., None], *arguments: object) -> None:
-        """A bug that one job meets must not stop the others. Its workers can rebuild its state."""
+    def _run_rule(self, job: Job, rule: Callable[..., None], *arguments: object) -> None:
+        """A bug in one job must not stop the others, so it resets the job to what is stored."""
         try:
             rule(job, *arguments)
         except Exception as bug:
@@ -201,7 +203,7 @@ class Coordinator:
         return [name for name in names if name in live or (name in records and records[name].links)]
 
     def view(self, name: str, now: float, scope: Container[str] | None = None) -> Job:
-        """A job to read from."""
+        """Find a job for reading only. A job that is merely stored gets no soft state from this."""
         job = self.find(name)
         if job is None and name not in self.records:
             raise errors.no_such_job(name, self._nearest("job", name, scope, self._visible(scope)))
@@ -229,7 +231,7 @@ class Coordinator:
         return follow(job, scope, lambda: self.directory(now()), self.links, self._watches)
 
     def mesh(self, name: str, scope: Container[str] | None = None) -> MeshVersion:
-        """The latest version."""
+        """Find the latest version of a mesh."""
         # A job's first write reaches `records` only with its effects.
         job = self.find(job_of(name))
         record = job.record if job else self.records.get(job_of(name))
@@ -247,9 +249,9 @@ class Coordinator:
     ) -> list[str]:
         """Every rank of a job misspells a name alike, so an answer is kept until the next tick."""
         key = kind, name, scope if isinstance(scope, Hashable) else id(scope)
-        if key not in self._names_sought:
-            self._names_sought[key] = names.nearest(name, known)
-        return self._names_sought[key]
+        if key not in self._suggestions:
+            self._suggestions[key] = names.nearest(name, known)
+        return self._suggestions[key]
 
     def apply(
         self, meshes: Sequence[Mesh], now: float, quota: Quota | None = None
@@ -330,7 +332,7 @@ class Coordinator:
         elif isinstance(message, m.Progress | m.Crash):
             self._watches.on_message(job, worker, message)
         elif generation is None or worker.stage.is_parked:
-            return  # It was dismissed, or sent this before it left its generation.
+            return  # The worker was dismissed, or sent this before it left its generation.
         elif isinstance(message, m.Acquire):
             grants.check_wants(generation, worker, [identity for identity, _ in message.wants])
             self._ledger.admit_groups(job, worker, message)
@@ -345,7 +347,7 @@ class Coordinator:
             definitions.on_request(job, generation, worker, message, self.templates, self._ledger)
 
     def _job(self, name: str, now: float) -> Job:
-        """The job that an event changes."""
+        """Find or make the job that an event changes, and note that it will have effects."""
         job = self._touched.get(name)
         if job is None:
             job = self.find(name) or Job(
@@ -355,7 +357,8 @@ class Coordinator:
         job.now = now
         return job
 
-    def _file(self, job: Job) -> None:
+    def _update_indexes(self, job: Job) -> None:
+        """List a changed job as stored, active or idle, and count it in the quotas."""
         name = job.name
         self._ledger.note(job)
         if job.record.activity:
