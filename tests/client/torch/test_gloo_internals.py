@@ -54,7 +54,7 @@ def test_both_ends_of_a_message_that_was_cut_off_fail():
         gloo_internals.fail_cut_messages(end, 1)
     wait_until(lambda: all(work.is_completed() for work in works), 10)
     for work in works:
-        with pytest.raises(RuntimeError, match="gloo|pair closure"):
+        with pytest.raises(RuntimeError, match=r"gloo|pair closure"):
             work.wait()
 
 
