@@ -20,8 +20,8 @@ def waiting_launch(world):
     ranks = world.launch(spares=not world.plan.can_shrink, calm=None)
     for rank in range(world.plan.size):
         world.clock.at(3, world.start, rank, "next")
-    world.clock.at(6, world.start, None, "next")
-    world.clock.at(world.random.uniform(6, 30), world.random.choice(ranks).kill)
+    world.clock.at(world.random.uniform(5, 8), world.start, None, "next")
+    world.clock.at(world.random.uniform(5, 10), world.random.choice(ranks).kill)
 
 
 def raising_spare(world):

@@ -32,7 +32,7 @@ def another_waits(job: Job, generation: Generation) -> bool:
         launch.launch_id not in ("", generation.roster.launch_id)
         or any(worker.awaits_turn for workers in lobby.claims.values() for worker in workers)
         for launch, lobby in job.lobbies.items()
-        if not (launch.run_id or lobby.survivors)
+        if not launch.run_id
     )
 
 
