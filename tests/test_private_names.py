@@ -39,7 +39,7 @@ def private_part(path):
 
 WORDS = {word for path in DECLARED for word in private_part(path)}
 MEMBERS = {pair for path in DECLARED for pair in pairwise(private_part(path))}
-OWNERS = {owner for owner, _ in MEMBERS} - {"default"}
+OWNERS = {owner for owner, _ in MEMBERS} - {"default", "config", "distributed"}  # Too common.
 KNOWN = WORDS | {f"{owner}.{member}" for owner, member in MEMBERS}
 
 
