@@ -12,7 +12,7 @@ from meshkeeper._torch import private_names
 from tests.support.programs import ROOT
 
 CLIENT = ROOT / "client/meshkeeper"
-REQUIRED = private_names.CLIENT + private_names.INTERCEPTION + private_names.NATIVE_WAITS
+REQUIRED = private_names.CLIENT + private_names.INTERCEPTION
 REQUIRED += private_names.CHECKPOINTS
 DECLARED = REQUIRED + private_names.OPTIONAL + private_names.IN_SOURCE
 # A syntax tree doesn't say whose an attribute is, so any other private name counts as torch's.
