@@ -12,6 +12,5 @@ replicas    how replicas compare their states, and who keeps a rank's own entrie
 restoring   how each rank's state is put together again
 positions   where a rank, and so its shard, lies in a mesh
 handover    who sends which copy to whom
-leftovers   what a failed attempt had built
 warm_up     what a spare does before it is needed
 """

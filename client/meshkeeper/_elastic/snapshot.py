@@ -12,6 +12,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import io
 import math
 import mmap
@@ -147,8 +148,14 @@ class StoredTensor:
     def take_checksum(self, buffer: HostBuffer) -> None:
         layout = self.spread and self.spread.placements, self.whole, self.shape, self.stride
         kind = self.dtype, self.device, self.requires_grad, self.is_parameter
-        seed = xxh3_64_intdigest(repr((layout, kind)).encode())
+        seed = _checksum_of_repr((layout, kind))
         self.checksum = xxh3_64_intdigest(buffer.memory[self.offset : self.end], seed)
+
+
+@functools.lru_cache(maxsize=4096)
+def _checksum_of_repr(value: object) -> int:
+    """Cached, since for a small tensor this takes longer than the checksum of its data."""
+    return xxh3_64_intdigest(repr(value).encode())
 
 
 @dataclass(slots=True)
