@@ -1,4 +1,4 @@
-"""Trains on a 2-D mesh, and goes on when a worker dies. To launch it, see docs/guides/recovery.md.
+"""Trains on a 2-D mesh, and goes on when a worker dies. See docs/guides/elastic-jobs.md.
 
 The layers are split over "tp" and the batches over "dp". Whichever workers die, and whenever, the
 last loss is the same.
