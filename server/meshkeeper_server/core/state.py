@@ -41,7 +41,7 @@ class Timing:
     reconnect_grace: float = 3.0
     """How long a worker may be disconnected before it is lost."""
     takeover_grace: float = 8.0
-    """The same after a change of coordinator, which clients need longer to notice."""
+    """The grace after a change of coordinator, which clients need longer to notice."""
     sidecar_grace: float = 1.0
     """How long a request waits for a worker that its sidecar reported dead. It may be paused."""
     recovery_grace: float = 30.0
@@ -90,12 +90,12 @@ Send = tuple[Stream, int, ToWorker | ToSampler]
 
 @dataclass(slots=True)
 class Effects:
-    """One job's. Its messages go out only once its writes, and all earlier ones, are stored."""
+    """What events have caused in one job. The messages go out only once the writes are stored."""
 
     writes: list[Write] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)
     latencies: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By the kind of request."""
+    """The seconds that answered requests took, by their kind."""
     events: list[Event] = field(default_factory=list)
     bug: Exception | None = None
     """What the core raised for this job, whose soft state was then thrown away."""
@@ -138,7 +138,7 @@ class Group:
     orphaned: bool = False
     """A member died or left while holding it."""
     mesh: str = ""
-    """With `site`, of the first request for it. Both are empty if it was first seen in a report."""
+    """`mesh` and `site` come from the first request. A group first seen in a report has neither."""
     site: str = ""
 
     @property
@@ -150,7 +150,7 @@ class Group:
 class Request:
     id: int
     wants: list[Group]
-    """Not granted yet."""
+    """The groups that have not been granted yet."""
     consumed: tuple[int, ...]
     """For each group that it first listed, how many instances the worker had used up."""
     mesh: str
@@ -190,7 +190,7 @@ class Worker:
     job: Job
     presence: Presence
     epoch: int = 0
-    """Of its latest Hello."""
+    """The epoch of the worker's latest Hello."""
     watched: bool = False
     """Whether it reports its progress."""
     exiting: bool = False
@@ -201,7 +201,7 @@ class Worker:
     """When it last said Hello or Goodbye, or its stream ended."""
     stream: Stream | None = None
     generation: Generation | None = None
-    """The one in which it has a seat."""
+    """The generation in which the worker has a seat."""
     stage: Stage = Stage.STARTING
     join: Join | None = None
     """Set while it waits in a lobby."""
@@ -275,15 +275,15 @@ class Generation:
     open: dict[Group, None] = field(default_factory=dict)
     """An ordered set that has every group that is awaited or being built."""
     disconnected: dict[int, float] = field(default_factory=dict)
-    """Ranks and since when, oldest first."""
+    """When each disconnected rank lost its stream, oldest first."""
     gone: dict[int, Worker] = field(default_factory=dict)
-    """Lost, left or parked: they will ask for nothing more."""
+    """The workers that are lost, have left or are parked, and so will ask for nothing more."""
     patient_until: float = 0.0
     """No worker is declared lost before this."""
     broken: MeshkeeperError | None = None
     """Why its default group can't be completed."""
     conflicts: dict[tuple[str, int], Fault] = field(default_factory=dict)
-    """By mesh name and turn."""
+    """The errors of conflicting definitions, by mesh name and turn."""
     pinned_by: dict[str, tuple[Claim, str]] = field(default_factory=dict)
     """Who first asked for each mesh, and where."""
     crashed: dict[int, RankFailure] = field(default_factory=dict)
@@ -303,11 +303,11 @@ class Generation:
     inherited: set[str] = field(default_factory=set)
     """Keys of groups from before a recovery that were neither kept nor rebuilt yet."""
     release: str | None = None
-    """Its workers'. A new leader doesn't know it until one of them says Hello."""
+    """The workers' release. A new leader doesn't know it until one of them says Hello."""
     elastic: bool = False
     """Its workers run `attempts()`."""
     finished: bool = False
-    """They have all come to the end of their last attempt."""
+    """All workers have come to the end of their last attempt."""
     abandoned: bool = False
     """It has lost every worker that had the training's state."""
     first_to_fail: Worker | None = None
@@ -334,9 +334,9 @@ class Lobby:
     """The workers of one launch that wait to form a generation."""
 
     claims: dict[int, list[Worker]] = field(default_factory=dict)
-    """By rank, in the order that they came."""
+    """The workers that claim each rank, in the order that they came."""
     survivors: int = 0
-    """How many of them are parked, and so come from an earlier generation."""
+    """How many of the workers are parked, and so come from an earlier generation."""
     last_arrival: float = 0.0
     gave_up: set[int] = field(default_factory=set)
     others_seen: dict[Launch, LaunchStatus] = field(default_factory=dict)
@@ -380,12 +380,12 @@ class Job:
     now: float
     """The time of the event that is being handled."""
     generation: Generation | None = None
-    """The latest one, for as long as it has workers."""
+    """The latest generation, for as long as it has workers."""
     lobbies: dict[Launch, Lobby] = field(default_factory=dict)
     newcomers: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a seat, by id."""
     spares: dict[int, Worker] = field(default_factory=dict)
-    """Connected workers without a claim to one, by id."""
+    """Connected workers without a claim to a seat, by id."""
     diagnosis: Diagnosis | None = None
     """Set while the job is slow, quiet or hung."""
     no_growth_until: float = 0.0
@@ -401,7 +401,7 @@ class Job:
     """What `waits` has worked out lately, and until when it holds."""
     journal: Journal = field(default_factory=Journal)
     stored_serial: int = field(init=False)
-    """Of the newest entry of the timeline that is in the store."""
+    """The serial of the newest entry of the timeline that is in the store."""
 
     def __post_init__(self) -> None:
         newest = self.record.newest_entry
@@ -417,7 +417,7 @@ class Job:
 
     @property
     def generation_number(self) -> int:
-        """Of the latest one, or 0."""
+        """The number of the latest generation, or 0."""
         return self.record.roster.number if self.record.roster else 0
 
     @property
@@ -439,7 +439,7 @@ class Job:
             self.effects.sends.append((worker.stream, worker.id, message))
 
     def send_grant(self, worker: Worker, request: Request, grant: Grant) -> None:
-        """In one message with the request's earlier grants, if those haven't left yet."""
+        """Send a grant, in one message with the request's earlier ones if those haven't left."""
         sends = self.effects.sends
         if request.answer < len(sends):
             stream, id_, last = sends[request.answer]
