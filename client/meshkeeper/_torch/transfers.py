@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from torch.distributed import ProcessGroup, Work
 
-from . import gloo_internals
+from . import gloo_internals, handles
 
 
 @dataclass(eq=False, slots=True)
@@ -62,7 +62,8 @@ os.register_at_fork(after_in_child=waiting.clear)
 
 def log_of(group: ProcessGroup) -> GroupLog:
     if id(group) not in logs:
-        logs.setdefault(id(group), GroupLog(group.rank()))
+        shared = handles.shared_group(group)  # All of a group's handles write into its log.
+        logs.setdefault(id(group), GroupLog(group.rank()) if shared is group else log_of(shared))
         weakref.finalize(group, logs.pop, id(group), None)
     return logs[id(group)]
 

@@ -18,7 +18,7 @@ from typing import Any
 from torch.distributed import DistNetworkError, ProcessGroup, Work
 from torch.distributed import distributed_c10d as c10d
 
-from .. import severing
+from .. import handles, severing
 from ..transfers import Route as Route
 from ..transfers import log_of, logs, mark, unawaited, waiting
 from . import waits
@@ -108,6 +108,7 @@ def _starter(name: str) -> Any:
 
 def _read_call(name: str, group: ProcessGroup, args: Any, kwargs: Any) -> tuple[Route, int]:
     """A transfer's route, and its share of the group's balance."""
+    group = handles.shared_group(group)
     log = log_of(group)
     peer_name = {"send": ["dstRank"], "recv": ["srcRank"]}.get(name, [])
     given = dict(zip(["tensors", *peer_name, "tag"], args, strict=False)) | kwargs
