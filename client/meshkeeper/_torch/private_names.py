@@ -79,9 +79,6 @@ INTERCEPTION = (
     "torch.ops.c10d.allreduce_.default._schema.arguments",
 )
 
-# Checked when `attempts()` starts on the CPU.
-NATIVE_WAITS = (*INTERCEPTION, "torch.autograd.Variable._execution_engine.queue_callback")
-
 # Checked once the client has made a default group, and the program has imported the package.
 CHECKPOINTS = (
     f"{_DCP}._async_thread_executor._ThreadBasedAsyncCheckpointExecutor.execute_save",
