@@ -71,10 +71,15 @@ CLIENT = (
 INTERCEPTION = (
     f"{_C10D}._check_valid_timeout",
     f"{_C10D}._new_group_with_tag",
+    f"{_C10D}._set_pg_timeout",
     f"{_C10D}.split_group",
     "torch._C._current_graph_task_id",
     "torch._C._dispatch_get_all_op_names",
     "torch._C._dispatch_keyset_full_after",
+    "torch.distributed.ProcessGroup._get_backend_name",
+    "torch.distributed.ProcessGroup._register_backend",
+    "torch.distributed.ProcessGroup._set_default_backend",
+    "torch.distributed.ProcessGroup._set_group_desc",
     "torch.ops.c10d.allreduce_.default._handle.redispatch_boxed",
     "torch.ops.c10d.allreduce_.default._schema.arguments",
 )
@@ -120,6 +125,7 @@ OPTIONAL = (
     # Later releases than 2.9.
     f"{_MESH}.DeviceMesh._concatenate",
     f"{_MESH}.DeviceMesh._get_root_mesh",
+    f"{_MESH}.DeviceMesh._stable_hash",
     f"{_C10D}._create_nccl_process_group",
     f"{_C10D}._nccl2_device",
     f"{_C10D}._use_torchcomms_enabled",

@@ -63,14 +63,18 @@ interception  init_process_group,         audit() or share()  to see or answer  
               _new_group_with_tag and     imported            group
               split_group
 diversion     the code of a function: the with each of them   names imported      never
-              four above, and, for the                        earlier must lead
-              guard, monitored_barrier                        to us too
+              four above, and those of                        earlier must lead
+              `handle_controls`                               to us too
 operations    a kernel for each c10d::    the first `listen`  to see operations,  never; `forget`
               operator                                        also from C++       removes a listener
 failures      a wait step; a kernel for   sharing first       to raise the        never
               wait_tensor                 merges two groups   guard's reason
-threads       Thread.__init__ and         share()             to name a thread    never
-              ThreadPoolExecutor.submit                       alike on all ranks
+handle_names  ProcessGroup.group_name;    sharing joins a job meshes find a       never
+              DeviceMesh's pickling and                       group by its name
+              _stable_hash
+handle_       what aborts, shuts down or  likewise            one holder must not never
+controls      shrinks a group, or sets                        silently change the
+              its timeout                                     others' backends
 spawning      multiprocessing.spawn.      audit(), share() or spawned ranks must  never
               get_preparation_data        watching starts     inherit the choice;
                                                               children's stacks
@@ -78,7 +82,7 @@ importing     sys.meta_path, and the      one of those three, to patch torch    
               loader of torch             before torch is     only after the      once torch is
                                           imported            script loads it     loaded
 
-`threads`, `spawning` and `importing` run before torch is loaded, so this file imports nothing.
+`spawning` and `importing` run before torch is loaded, so this file imports nothing.
 
 Entering groups in torch's tables and taking them out changes torch's data, not its behaviour. That
 is in `../groups.py`.
