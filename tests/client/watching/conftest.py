@@ -6,22 +6,15 @@ from tests.support.servers import Server
 
 
 @pytest.fixture
-def server(tmp_path):
-    with Server(tmp_path / "server", *QUICK) as running:
+def server(request, tmp_path):
+    """A module's `SERVER_FLAGS` replace the usual ones."""
+    with Server(tmp_path / "server", *getattr(request.module, "SERVER_FLAGS", QUICK)) as running:
         yield running
 
 
 @pytest.fixture
-def impatient_server(tmp_path):
-    """It also soon finds a job quiet, and a rank late to start or to exit."""
-    flags = ("--quiet-after", "3s", "--start-exit-after", "2s")
-    with Server(tmp_path / "server", *QUICK, *flags) as running:
-        yield running
-
-
-@pytest.fixture
-def script(cores, impatient_server, tmp_path):
-    script = Script(tmp_path, impatient_server.address)
+def script(cores, server, tmp_path):
+    script = Script(tmp_path, server.address)
     yield script
     script.kill()
     print(script.output())

@@ -21,6 +21,7 @@ WORLD_SIZE = 8
 CULPRIT = 1
 """It shares a group with ranks 0 (tp), 3 (dp) and 5 (pp), and none with the other four."""
 QUICK = ("--stall-after", "1s", "--slow-after", "6s")
+QUICK_THROUGHOUT = (*QUICK, "--quiet-after", "3s", "--start-exit-after", "2s")
 
 
 class Trainer:

@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.client.watching.jobs import await_culprit, await_diagnosis, kinds
+from tests.client.watching.jobs import QUICK_THROUGHOUT, await_culprit, await_diagnosis, kinds
+
+SERVER_FLAGS = QUICK_THROUGHOUT
 
 # Each pause is longer than the coordinator's patience. It may be called a stall, as it is one.
 COMMON = """
@@ -82,15 +84,15 @@ trainer.fit(Model(), *(torch.utils.data.DataLoader(Samples(), num_workers=2) for
     ("source", "ranks"),
     [pytest.param(TRAINER, 2, id="trainer"), pytest.param(LIGHTNING, 0, id="lightning")],
 )
-def test_an_unchanged_script(impatient_server, script, source, ranks):
+def test_an_unchanged_script(server, script, source, ranks):
     """Lightning is given one process, and starts the other rank itself."""
     script.start(COMMON + source, ranks=ranks)
     for place in ("slow start", "step"):
-        await_culprit(impatient_server, 1, script.line(f'hang("{place}"'))
+        await_culprit(server, 1, script.line(f'hang("{place}"'))
         script.mend(place)
     assert not any(script.exit_codes())
-    await_diagnosis(impatient_server, lambda found: found.ended_at)
-    timeline = kinds(impatient_server)
+    await_diagnosis(server, lambda found: found.ended_at)
+    timeline = kinds(server)
     assert not {"mismatch", "lost", "slow", "failed"} & set(timeline)
     assert (timeline.count("started"), timeline[-1]) == (1, "finished")
     assert "meshkeeper: warning" not in script.output()

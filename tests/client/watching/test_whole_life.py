@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import meshkeeper
 from tests.client import kit
 from tests.client.watching.jobs import (
+    QUICK_THROUGHOUT,
     await_culprit,
     await_diagnosis,
     await_verdict,
@@ -18,6 +19,8 @@ from tests.client.watching.jobs import (
 )
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
+
+SERVER_FLAGS = QUICK_THROUGHOUT
 
 HANGS_EVERYWHERE = """
 import atexit, threading
@@ -88,7 +91,7 @@ hang("joining")
 if dist.get_rank() == 0:
     dist.all_reduce(torch.ones(4))
 else:
-    dist.all_gather([torch.ones(1000), torch.ones(1000)], torch.ones(1000))
+    dist.reduce_scatter_tensor(torch.ones(1000), torch.ones(2000))
 """
 
 
@@ -98,9 +101,9 @@ def has_ended(found):
 
 @pytest.mark.slow
 def test_a_hang_is_named_by_its_line_from_before_torch_is_imported_to_the_exit_handlers(
-    impatient_server, script
+    server, script
 ):
-    server, loop = impatient_server, "for batch in"
+    loop = "for batch in"
     script.start(HANGS_EVERYWHERE, ranks=2)
     await_culprit(server, 1, script.line('"start"'))
     script.mend("start")
@@ -126,20 +129,18 @@ def test_a_hang_is_named_by_its_line_from_before_torch_is_imported_to_the_exit_h
 
 
 @pytest.mark.slow
-def test_a_rank_that_has_closed_its_client_and_does_not_exit_is_named(impatient_server, script):
+def test_a_rank_that_has_closed_its_client_and_does_not_exit_is_named(server, script):
     script.start(CLOSES_ITS_CLIENT, ranks=2)
-    await_culprit(impatient_server, 1, script.line('"thread"'))
+    await_culprit(server, 1, script.line('"thread"'))
     script.mend("thread")
     assert script.exit_codes() == [0, 0]
-    await_diagnosis(impatient_server, has_ended)
-    assert not {"failed", "lost"} & set(kinds(impatient_server))
+    await_diagnosis(server, has_ended)
+    assert not {"failed", "lost"} & set(kinds(server))
 
 
 @pytest.mark.slow
-def test_an_exception_behind_a_finally_is_the_first_failure_in_each_of_two_launches(
-    impatient_server, script
-):
-    server, port = impatient_server, free_port()
+def test_an_exception_behind_a_finally_is_the_first_failure_in_each_of_two_launches(server, script):
+    port = free_port()
 
     def failures():
         return [event for event in command(server, "events", "job") if event["kind"] == "failed"]
@@ -161,33 +162,31 @@ def test_an_exception_behind_a_finally_is_the_first_failure_in_each_of_two_launc
     assert "the loss is NaN" in str(command(server, "diagnose", "job"))
 
 
-def test_a_rank_that_never_started_is_named(impatient_server, ranks):
+def test_a_rank_that_never_started_is_named(server, ranks):
     def on_rank(me):
         meshkeeper.watch("job")
         kit.init_world()
 
     ranks.start(on_rank, 3, only=[0, 1])
-    found = diagnose(impatient_server, "stalled", [2], [0, 1])
+    found = diagnose(server, "stalled", [2], [0, 1])
     assert "init_process_group" in found["chain"][0]["text"]
 
 
-def test_ranks_that_disagree_in_new_group_are_shown_with_their_call_sites(impatient_server, ranks):
+def test_ranks_that_disagree_in_new_group_are_shown_with_their_call_sites(server, ranks):
     def on_rank(me):
         meshkeeper.watch("job")
         kit.init_world()
-        if me.rank == 0:
-            dist.new_group([0, 1])
-        elif me.rank == 1:
+        if me.rank == 1:
             dist.new_group([1, 2])
         else:
-            dist.new_group([0, 2])
+            dist.new_group([0, 1])
+        dist.barrier()
 
-    first_site = kit.site(-6)
+    sites = kit.site(-5), kit.site(-3)
     ranks.start(on_rank, 3)
-    await_diagnosis(impatient_server, lambda found: found.verdict == "mismatch")
-    text = str(command(impatient_server, "diagnose", "job"))
-    assert "new_group" in text
-    assert first_site in text
+    await_diagnosis(server, lambda found: found.verdict == "mismatch")
+    text = str(command(server, "diagnose", "job"))
+    assert all(part in text for part in ("new_group", *sites)), text
 
 
 def test_a_rank_that_skips_new_group_is_named_and_the_scripts_mesh_is_known(server, ranks):
@@ -209,7 +208,7 @@ def test_a_rank_that_skips_new_group_is_named_and_the_scripts_mesh_is_known(serv
     assert "new_group" in diagnose(server, "stalled", [1], [0, 2, 3])["chain"][-1]["text"]
     ranks.signal("mend new_group")
     await_diagnosis(server, lambda found: found.chain and " tp" in found.chain[-1].text)
-    (mesh,) = wait_until(lambda: command(server, "describe", "job")["watched_meshes"], 10)
+    (mesh,) = wait_until(lambda: command(server, "describe", "job")["job"]["watched_meshes"], 10)
     assert "dp" in str(mesh)
     assert "tp" in str(mesh)
     ranks.signal("mend reduce")
@@ -217,11 +216,11 @@ def test_a_rank_that_skips_new_group_is_named_and_the_scripts_mesh_is_known(serv
 
 
 @pytest.mark.slow
-def test_when_gloo_aborts_a_rank_the_diagnosis_says_what_was_last_started(impatient_server, script):
+def test_when_gloo_aborts_a_rank_the_diagnosis_says_what_was_last_started(server, script):
     script.start(STARTS_DIFFERENT_COLLECTIVES, ranks=2)
-    await_verdict(impatient_server, "healthy")
+    await_verdict(server, "healthy")
     script.mend("joining")
     assert -signal.SIGABRT in script.exit_codes()
-    found = await_diagnosis(impatient_server, has_ended)
-    assert "was last in all_" in " ".join(found.notes), found
+    found = await_diagnosis(server, has_ended)
+    assert "rank 1 was last in " in " ".join(found.notes), found
     print(found)

@@ -74,7 +74,7 @@ class Line(Protocol):
 def next_pace(now: float, world_size: int) -> float:
     """When a worker next sends its pace.
 
-    A sidecar can bundle only the paces that come together. The monotonic clock is the same for a
+    A sidecar sends paces that come together in one batch. The monotonic clock is the same for a
     node's workers and differs between nodes, so they all go by its multiples.
     """
     period = max(_PACE_SECONDS, world_size / _PACES_PER_SECOND)
