@@ -96,7 +96,7 @@ def build(mesh, compiler):
 
 def train_step(tokens, model, optimizer, scheduler):
     """Returns the mean loss of the global batch."""
-    logits = model(tokens[:, :-1]).flatten(0, 1)
+    logits = model(tokens[:, :-1])
     # A share of the global batch's mean, so that unequal shares still add up to that mean.
     loss = nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="sum")
     loss = loss / (GLOBAL_BATCH * LENGTH)
@@ -190,7 +190,8 @@ class Transformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, TOKENS)
 
     def forward(self, tokens):
-        return self.head(self.norm(self.blocks(self.tokens(tokens) + self.places.weight)))
+        x = self.blocks(self.tokens(tokens) + self.places.weight)
+        return self.head(self.norm(x).flatten(0, 1))
 
 
 def maybe_die(args, step):

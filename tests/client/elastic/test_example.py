@@ -24,6 +24,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tests.support.ranks
 from meshkeeper import MeshClient
@@ -38,7 +39,7 @@ from tests.support.waiting import wait_until
 
 FIRST, _, LAST = os.environ.get("EXAMPLE_SEEDS", "1-2").partition("-")
 SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
-SEEDS_IN_A_TEST = 5
+SEEDS_IN_A_TEST = 10
 START = re.compile(r"starting after step (\d+) from ([a-z ]+), with (\d) replicas")
 STEPS, FLAGS = 6, ["--steps=6", "--checkpoint-every=4", "--workers=1"]
 
@@ -55,9 +56,12 @@ def in_a_warm_process(ranks, scenario):
 
     def run(me):
         warm_up("cpu")
-        block = script().Block()
-        block.compile(backend="aot_eager")
-        block(torch.ones(6, 16, 32, requires_grad=True)).sum().backward()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+        # With names of its own, so that no rank finds this mesh in DTensor's caches.
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("fake-dp", "fake-shard"))
+        (tokens,) = script().make_loader([1], workers=0)
+        script().train_step(tokens, **script().build(mesh, "aot_eager"))
+        dist.destroy_process_group()
         tests.support.ranks._context = multiprocessing.get_context("fork")
         scenario(functools.partial(Run, me.folder, ranks_env))
 
