@@ -31,6 +31,10 @@ def test_a_seed_always_gives_the_same_schedule(capsys):
     assert "Grants" in traces[0]
 
 
+def _not_learning(job, generation, group, granted, is_spoiled=False):
+    pass
+
+
 def _always(answer):
     return lambda *_: answer
 
@@ -56,8 +60,8 @@ def _answering_at_once(gate, job, writes, sends, submit=CommitGate.submit):
 
 # For each rule: what is replaced and by what, and the violation that must follow.
 RULES = {
-    "already granted": (grants, "_already_granted", lambda *_: False, "Violation|Error"),
-    "learning of earlier grants": (grants, "_learn", lambda *_: None, "Violation|Error"),
+    "already granted": (grants, "_already_granted", _always(False), "was built in vain"),
+    "learning of earlier grants": (grants, "_learn", _not_learning, "was built in vain"),
     "freeing blocked ranks": (recovery, "_must_close", _always(False), "stays blocked"),
     "one launch id": (state.Worker, "launch", _ignoring("launch_id"), "launches were mixed"),
     "one run id": (state.Worker, "launch", _ignoring("run_id"), "launches were mixed"),
@@ -93,6 +97,8 @@ def test_removing_a_rule_is_caught(monkeypatch, rule):
         try:
             simulate(seed)
         except Violation as violation:
-            if re.search(rf"seed {seed} .*({symptom})", str(violation)):
+            # Any other exception is a mistake in the planted bug, and shows nothing of the rule.
+            assert isinstance(violation.__cause__, Violation), violation
+            if re.search(symptom, str(violation.__cause__)):
                 return
     pytest.fail(f"no schedule showed: {symptom}")

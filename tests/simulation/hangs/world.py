@@ -76,6 +76,11 @@ class HungWorld(World):
                 self._strike()
         return worker is self.culprit
 
+    def _suffer(self, mishap):
+        super()._suffer(mishap)
+        if mishap == "drop" and not self.leader.latest:  # A lobby forgets those who leave it.
+            self.note_movement()
+
     def _strike(self):
         victim = self.launcher.current[self.rank]
         if victim.state != "running":
