@@ -31,12 +31,8 @@ def test_a_seed_always_gives_the_same_schedule(capsys):
     assert "Grants" in traces[0]
 
 
-def _not_learning(job, generation, group, granted, is_spoiled=False):
-    pass
-
-
 def _always(answer):
-    return lambda *_: answer
+    return lambda *_, **__: answer
 
 
 def _ignoring(field, launch=state.Worker.launch.fget):
@@ -61,7 +57,7 @@ def _answering_at_once(gate, job, writes, sends, submit=CommitGate.submit):
 # For each rule: what is replaced and by what, and the violation that must follow.
 RULES = {
     "already granted": (grants, "_already_granted", _always(False), "was built in vain"),
-    "learning of earlier grants": (grants, "_learn", _not_learning, "was built in vain"),
+    "learning of earlier grants": (grants, "_learn", _always(None), "was built twice"),
     "freeing blocked ranks": (recovery, "_must_close", _always(False), "stays blocked"),
     "one launch id": (state.Worker, "launch", _ignoring("launch_id"), "launches were mixed"),
     "one run id": (state.Worker, "launch", _ignoring("run_id"), "launches were mixed"),

@@ -1,6 +1,7 @@
 """What `diagnose` and the timeline say of a job that has ended."""
 
 import signal
+import sys
 
 import pytest
 
@@ -24,7 +25,7 @@ def post_mortem(server):
         return diagnosis if diagnosis.ended_at else None
 
     diagnosis = wait_until(found, 30, "the end of the job")
-    return diagnosis, server.call("GetTimeline", pb.TimelineRequest(job="job")).entries
+    return diagnosis, server.call("GetTimeline", pb.NameRequest(name="job")).entries
 
 
 @pytest.mark.parametrize("end", ["timeout", "SIGTERM"])
@@ -34,7 +35,11 @@ def test_a_job_that_dies_in_a_hang_ended_while_stalled_on_its_culprit(server, ra
         kit.total(1)
         if me.rank == 1:
             me.wait_for("never")
-        kit.total(1)
+        try:
+            kit.total(1)
+        except RuntimeError:
+            sys.excepthook(*sys.exc_info())  # A forked rank doesn't call it, as a script would.
+            raise
 
     launch = ranks.start(on_rank, 2)
     await_verdict(server, "stalled", [1], timeout=20)
@@ -75,4 +80,4 @@ def test_a_job_that_finishes_while_the_coordinator_is_down_ended_unseen(server, 
     found, timeline = post_mortem(server)
     assert "ended unseen" in found.headline and "rank" not in found.headline and not found.culprits
     assert [entry.kind for entry in timeline] == ["started", "ended"]
-    assert server.get("jobs")[0].state != "failed" and not timeline[-1].HasField("ranks")
+    assert not server.get("jobs")[0].failed and not timeline[-1].HasField("ranks")

@@ -30,7 +30,7 @@ def diagnosis(server, job="job"):
 
 
 def kinds(server, job="job"):
-    return [entry.kind for entry in server.call("GetTimeline", pb.TimelineRequest(job=job)).entries]
+    return [entry.kind for entry in server.call("GetTimeline", pb.NameRequest(name=job)).entries]
 
 
 def await_wait(server, text, job="job"):
@@ -69,7 +69,7 @@ def test_a_hung_rank_stays_the_culprit_after_the_timeout_and_then_its_absence(se
 
     launch.kill(1)  # The survivor is now below its least size, and waits for a replacement.
     await_verdict(server, "lost", [1], timeout=20)
-    assert server.metric("meshkeeper_stalled_seconds") > found.seconds
+    assert server.metric("meshkeeper_hung_seconds") > found.seconds
     assert "resumed" not in kinds(server)
 
 

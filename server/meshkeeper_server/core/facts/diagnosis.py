@@ -147,6 +147,7 @@ class Numbering:
 class Diagnosis:
     verdict: Verdict
     since: float = 0.0
+    """When the wait began. It stays the same while one hang passes from wait to wait."""
     culprit_ranks: tuple[int, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     """The first few of them."""
@@ -163,6 +164,8 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     wait_is_over: bool = False
     """The ranks have stopped waiting, as after a timeout, but the job has not moved on."""
+    timed_out: bool = False
+    """An operation that the hang blocked has failed on a live rank, as it does at its timeout."""
     original: Diagnosis | None = None
     """What this hang was before its ranks began to give up and die."""
 

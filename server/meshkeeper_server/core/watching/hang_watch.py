@@ -18,7 +18,9 @@ from meshkeeper_proto.protocol.messages import Blame
 from ..facts.diagnosis import (
     BUILD,
     EXIT,
+    JOIN,
     LINK,
+    RECOVERY,
     REQUEST,
     Cause,
     Culprit,
@@ -190,8 +192,20 @@ class HangWatch:
             diagnosis,
             since=min(before.since, diagnosis.since),
             culprits=culprits,
+            timed_out=self._has_timed_out(before),
             original=original if is_breaking_up else None,
         )
+
+    def _has_timed_out(self, hang: Diagnosis) -> bool:
+        """Whether a rank that was blocked in an operation has since raised, or gone to recover."""
+        original, generation = hang.original or hang, self._generation
+        if hang.timed_out or original.verdict is Verdict.LOST:
+            return hang.timed_out
+        failures_now = {**generation.handling, **generation.crashed}
+        failed = {rank for rank, failure in failures_now.items() if failure.crash.secondary}
+        if original.last_wait not in (JOIN, RECOVERY):
+            failed.update(rank for rank, seat in generation.gone.items() if seat.stage.is_parked)
+        return not failed.isdisjoint(original.blocked)
 
     # ---- Its end
 
@@ -232,7 +246,8 @@ class HangWatch:
             if any(self._has_gone_on(rank, went_on_after) for rank in blocked):
                 self._withdraw(resumed=True)
             else:
-                job.diagnosis = replace(hang, wait_is_over=True)
+                timed_out = self._has_timed_out(hang)
+                job.diagnosis = replace(hang, wait_is_over=True, timed_out=timed_out)
 
     def _is_built(self, tag: str) -> bool:
         groups = self._generation.groups.values()

@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 from meshkeeper_proto.protocol import messages as m
+from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_server.core.facts.diagnosis import Cause
 from meshkeeper_server.core.status import timeline
 from meshkeeper_server.core.status.snapshot import diagnosis_of
@@ -285,3 +286,85 @@ def test_a_job_that_ends_in_a_hang_has_not_resumed_and_its_watch_is_freed(job):
     finally:
         gc.enable()
     assert job.verdict == ("unknown",) and job.kinds == ["stalled", "lost", "ended"]
+
+
+def _post_mortem(job):
+    return pb.Diagnosis.FromString(job.story.status().post_mortem)
+
+
+def _end(job):
+    for worker in job.workers:
+        worker.disconnect()
+    job.story.wait(5)
+
+
+TIMEOUT = m.Crash("RuntimeError: Timed out waiting 600000ms", secondary=True)
+
+
+@pytest.mark.parametrize("victims", ["raise", "recover"])
+def test_a_hang_that_times_out_keeps_its_culprit_and_its_start(job, victims):
+    job.hang({3: []})
+    job.wait(20)
+    since = job.diagnosis.since
+    assert not job.diagnosis.timed_out
+    blocked, job.run = job.run.blocked, Run({rank: [] for rank in STEP})
+    for rank in blocked:
+        job.send(rank)
+        if victims == "raise":
+            job.workers[rank].send(TIMEOUT)
+        else:
+            job.workers[rank].recover()
+    for _ in range(20):
+        job.wait(1)
+        assert job.verdict == ("stalled", 3) and job.diagnosis.since == since
+    assert job.diagnosis.timed_out and "resumed" not in job.kinds
+    _end(job)
+    found = _post_mortem(job)
+    assert "ended while stalled" in found.headline and found.culprits[0].rank == 3
+
+
+def test_the_first_failure_is_the_cause_though_its_peers_errors_arrive_first(job):
+    cause = m.Crash("ValueError: the loss is NaN", ("train.py:97 in main",), "train.py:97 in main")
+    job.workers[0].send(m.Crash("RuntimeError: Connection closed by peer", secondary=True))
+    job.wait(2)
+    job.workers[1].send(cause)
+    _end(job)
+    first = next(e for e in timeline.entries(job.story.job().record) if e.kind == "failed")
+    assert list(first.ranks.sequence()) == [1] and first.user_frame == cause.user_frame
+    found = _post_mortem(job)
+    assert [culprit.rank for culprit in found.culprits] == [1]
+    assert "at train.py:97 in main, failed with ValueError: the loss is NaN" in found.headline
+
+
+def test_ranks_that_are_all_killed_at_once_have_no_culprit(job):
+    _end(job)
+    found = _post_mortem(job)
+    assert "lost at once" in found.headline and not found.culprits
+
+
+def test_a_rank_that_does_not_exit_is_named_only_after_the_longer_wait(job):
+    job.run = Run({rank: [] for rank in STEP})
+    for worker in job.workers[:3]:
+        worker.leave()
+    job.wait(28)
+    assert job.verdict == ("healthy",)
+    job.wait(5)
+    assert job.verdict == ("stalled", 3)
+    job.workers[3].leave()
+    job.wait(1)
+    assert job.kinds == ["stalled", "finished"] and not job.story.status().failed
+
+
+def test_a_job_is_quiet_only_if_it_has_issued_operations_before(job):
+    job.run = Run({rank: [] for rank in STEP})
+    job.train(60, [1] * 4, operations=0)
+    assert job.verdict == ("healthy",)
+    job.train(2, [0.5] * 4)
+    job.since = job.story.now
+    job.train(28, [1] * 4, operations=0)
+    assert job.verdict == ("healthy",)
+    job.train(4, [1] * 4, operations=0)
+    ((ranks, location),) = job.diagnosis.stacks
+    assert job.verdict == ("quiet",) and ranks == (0, 1, 2, 3) and location.stack
+    job.train(4, [0.5] * 4)
+    assert job.verdict == ("healthy",) and job.kinds == ["quiet", "resumed"]
