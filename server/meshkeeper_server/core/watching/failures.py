@@ -48,7 +48,7 @@ def on_crash(job: Job, generation: Generation, sender: Worker, crash: Crash) -> 
 
 def confirm(job: Job, generation: Generation, ranks: Iterable[int]) -> None:
     """Count the exceptions that these ranks are handling, unless another rank caused them."""
-    handled = filter(None, map(generation.handling.get, ranks))
+    handled = filter(None, map(generation.handling.get, set(ranks)))
     for failure in sorted(handled, key=lambda failure: failure.at):
         if not failure.crash.secondary:
             _record(job, generation, generation.handling.pop(failure.worker.rank))
