@@ -314,7 +314,6 @@ class Generation:
     is_blamed: bool = False
     """Whether its failure has been counted against the workers that may have caused it."""
     growth_offered: bool = False
-    spares_told: bool = False
 
     def be_patient(self, until: float) -> None:
         self.patient_until = max(self.patient_until, until)
@@ -388,7 +387,6 @@ class Job:
     """Connected workers without a claim to a seat, by id."""
     diagnosis: Diagnosis | None = None
     """Set while the job is slow, quiet or hung."""
-    no_growth_until: float = 0.0
     backoffs: dict[object, Backoff] = field(default_factory=dict)
     history: History = field(default_factory=History)
     effects: Effects = field(default_factory=Effects)
