@@ -11,14 +11,12 @@ from meshkeeper_proto.v1 import meshkeeper_pb2_grpc as services
 
 
 class Relay(services.CoordinatorServicer):
-    def __init__(self, upstream, holding=None, older=False):
+    def __init__(self, upstream, holding=None):
         self.holding = holding
         """A field of `CoordinatorMessage`, such as "grants", or None."""
         self.held = []
         self.requests = []
         """The kinds of all that the worker has sent."""
-        self._older = older
-        """Whether to pass for a coordinator that doesn't know `MeshRequest.wants`."""
         self.withdrawn = threading.Event()
         """Set when the worker gives up on a request."""
         self._upstream = upstream
@@ -55,8 +53,6 @@ class Relay(services.CoordinatorServicer):
                 self.withdrawn.set()
             for message in batch.messages:
                 self.requests.append(message.WhichOneof("body"))
-                if self._older and message.HasField("mesh"):
-                    message.mesh.ClearField("wants")
             yield batch
 
     def _sift(self, call, answers):

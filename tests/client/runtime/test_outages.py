@@ -76,13 +76,10 @@ def through(relay):
     return lambda rank: {"MESHKEEPER_ADDRESS": relay.address} if rank == 1 else {}
 
 
-@pytest.mark.parametrize(("older", "sent"), [(False, ["mesh"]), (True, ["mesh", "acquire"])])
-def test_a_defined_mesh_takes_one_request_or_two_of_an_older_coordinator(
-    server, ranks, older, sent
-):
-    with Relay(server.address, older=older) as relay:
+def test_a_defined_mesh_takes_one_request(server, ranks):
+    with Relay(server.address) as relay:
         ranks.run(lambda me: check_grid(join().get_mesh("job", **GRID)), env=through(relay))
-    assert [kind for kind in relay.requests if kind in ("mesh", "acquire")] == sent
+    assert [kind for kind in relay.requests if kind in ("mesh", "acquire")] == ["mesh"]
     assert [stored.mesh.name for stored in server.get("meshes")] == ["job"]
 
 
