@@ -161,7 +161,9 @@ def test_a_dead_ranks_loader_worker_does_not_keep_its_connection_open(server, ra
             os._exit(0)
 
         if job.is_original and (point, step, job.rank) == ("step", 3, 1):
-            loader = DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="fork")
+            loader = DataLoader(
+                [0], num_workers=1, collate_fn=stuck, multiprocessing_context="fork"
+            )
             job.batches = iter(loader)
             job.me.wait_for("loading")
             assert is_connected()

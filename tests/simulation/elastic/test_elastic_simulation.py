@@ -70,7 +70,12 @@ RULES = {
         _nothing,
         "a stranger",
     ),
-    "a waiting launch's spare": ("waiting_launch", "launches.another_waits", _nothing, "a stranger"),
+    "a waiting launch's spare": (
+        "waiting_launch",
+        "launches.another_waits",
+        _nothing,
+        "a stranger",
+    ),
     "no job of spares alone": ("holders_lost", "resizing._has_no_state", _nothing, "started over"),
     "no finish without the vote": (
         "stopped",
