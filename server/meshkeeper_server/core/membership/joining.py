@@ -15,7 +15,7 @@ from ..events import Event, EventKind
 from ..facts.job_status import SAMPLE_SIZE, JoinWait, Launch
 from ..facts.lifecycle import Stage
 from ..state import Generation, Job, Lobby, Worker
-from ..wording import errors
+from ..wording import errors, seats
 from . import late_start, launches, lobby_waits, roster
 
 
@@ -59,6 +59,11 @@ def withdraw(job: Job, worker: Worker) -> None:
     if isinstance(wait, JoinWait):
         job.lobbies[worker.launch].gave_up.add(worker.claim.rank)
     error = errors.join_timed_out(job.name, job.now - worker.since, wait)
+    if isinstance(wait, JoinWait) and worker.awaits_turn and job.generation:
+        holders = list(filter(roster.holds_its_rank, job.generation.seats))
+        if holders:
+            error = seats.second_launch(worker.claim, holders[0].claim, job.now - worker.since)
+    worker.awaits_turn = worker.came_early = False  # If it joins again, it is judged anew.
     job.refuse(worker, worker.join.request, error)
     _remember_lobby(job, worker.launch)
     leave(job, worker)

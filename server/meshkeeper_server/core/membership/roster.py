@@ -46,9 +46,7 @@ def choose(
     contested: list[tuple[Worker, Worker]] = []
     for rank in range(launch.world_size):
         claimants = own.get(rank) or adoptable.get(rank)
-        if claimants and lobbies[launch].survivors:
-            claimants = [worker for worker in claimants if not worker.awaits_turn]
-        if not claimants:
+        if not claimants or (lobbies[launch].survivors and all(w.awaits_turn for w in claimants)):
             unclaimed.append(rank)
             continue
         best = claimants[0]
