@@ -74,7 +74,7 @@ def prepare_for_attempts() -> None:
     """What is slow, so that a spare does it before the job waits for it."""
     cache_keys.install()
     kept_objects.note_new_modules()
-    kept_objects.note_existing_modules()
+    kept_objects.note_existing_parameters()
 
 
 @contextmanager

@@ -28,6 +28,7 @@ def review_compiled_code() -> None:
     variants = max(map(len, map(dynamo.eval_frame._debug_get_cache_entry_list, codes)), default=0)
     if (
         _forget_compilers_groups()
+        or captures.have_been_reset.is_set()
         or any(map(captures.is_captured, groups.registered()))
         or _ranks_compile_together()
         or 2 * variants > dynamo.config.accumulated_recompile_limit
@@ -65,6 +66,7 @@ def forget_compiled_code() -> None:
     """Compiled code has ranks, sizes and groups' names as constants, and no guard checks them."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+    captures.have_been_reset.clear()
 
 
 def forget_rng_tracker() -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import threading
 import weakref
 from collections.abc import Collection
 
@@ -19,6 +20,8 @@ log = logging.getLogger("meshkeeper")
 
 by_graph: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, weakref.WeakSet[ProcessGroup]]
 by_graph = weakref.WeakKeyDictionary()
+have_been_reset = threading.Event()
+"""Compiled code may own such a graph, and would never capture it again."""
 
 
 def is_captured(group: ProcessGroup) -> bool:
@@ -41,3 +44,4 @@ def reset_graphs_of(doomed: Collection[ProcessGroup]) -> None:
     for graph, used in list(by_graph.items()):
         if any(group in used for group in doomed):
             graph.reset()
+            have_been_reset.set()

@@ -5,8 +5,8 @@ stuck in the middle of that step. A mesh or a sampler has the old rank and size.
 cleared, and the others raise from then on.
 
 Searching all of Python's objects takes about as long as the rest of a recovery. So modules are
-noted as they are built, and the search is made only for a change of rank or size, which is slow
-anyway.
+noted as they are built, and the search is made only before the loop, and for a change of rank or
+size, which is slow anyway.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ from meshkeeper_proto.errors import MeshkeeperError
 
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 """By their ids, since a module that is being built may have no hash yet."""
+_parameters: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
+"""Those from before the loop, which need not be in any module."""
 _retired: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -37,20 +39,23 @@ def note_new_modules() -> None:
     hooks.register_module_parameter_registration_hook(_note)
 
 
-@functools.cache
-def note_existing_modules() -> None:
-    for module in _instances(nn.Module):
-        _note(module)
+def note_existing_parameters() -> None:
+    """No hook tells of a parameter that was copied, unpickled or made by itself."""
+    _parameters.update({id(parameter): parameter for parameter in _instances(nn.Parameter)})
 
 
-def _note(module: nn.Module, *_: object) -> None:
+def _note(module: nn.Module, name: str, member: object) -> None:
     if not torch.compiler.is_dynamo_compiling():
         _modules[id(module)] = module
+        if isinstance(member, nn.Module):  # A copied module may outlive the wrapper that has it.
+            _modules[id(member)] = member
 
 
 def reset_modules() -> None:
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
     sharded = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    for parameter in _parameters.copy().values():
+        parameter.grad = None
     seen: set[nn.Module] = set()
     for root in _modules.copy().values():
         for _, module in root.named_modules(seen):
