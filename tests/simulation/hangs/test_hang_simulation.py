@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from meshkeeper_server.core import state
@@ -8,6 +10,7 @@ from tests.simulation.hangs.world import simulate
 SEEDS = range(100)
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_move_is_not_healthy_and_its_culprit_is_named():
     judged = set().union(*(simulate(seed).seen for seed in SEEDS))
     waits = ("all_reduce", "request", "recovery", "join", "exit")
@@ -21,7 +24,7 @@ def _always(answer):
 
 # For each rule: what is replaced, what it then answers, and the violation that must follow.
 RULES = {
-    "recoveries": (known_waits, "_rejoins", (), "can't move is healthy"),
+    "recoveries": (known_waits, "_rejoins", (), "can't move is (healthy|quiet)"),
     "requests": (known_waits, "_request", (), "can't move is healthy"),
     "exits": (known_waits, "last_exit", None, "can't move is (healthy|quiet)"),
     "joins": (lobby_watch, "_join", None, "can't move is unknown"),
@@ -30,10 +33,16 @@ RULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_removing_a_rule_is_caught(monkeypatch, rule):
     owner, name, answer, symptom = RULES[rule]
     monkeypatch.setattr(owner, name, _always(answer))
-    with pytest.raises(Violation, match=symptom):
-        for seed in SEEDS:
+    for seed in SEEDS:
+        try:
             simulate(seed)
+        except Violation as violation:
+            assert isinstance(violation.__cause__, Violation), violation
+            if re.search(symptom, str(violation)):
+                return
+    pytest.fail(f"no schedule showed: {symptom}")

@@ -15,6 +15,7 @@ class WatchedWorker(Worker):
     def __init__(self, world, claim, late):
         super().__init__(world, claim, late)
         self.session.watched = True
+        self.program = [*self.program, ("exit",)]
         self._collective = None
         """The group of the collective that it is in."""
         self._moved_at = self._paced_at = self.clock.now
@@ -55,8 +56,12 @@ class WatchedWorker(Worker):
             self._collective, self._moved_at = None, self.clock.now
         self.world.note_movement()
 
-    def _sleep_if_planted(self):
-        if self.world.take_sleep(self):
+    def _exit(self, index):
+        yield from self._sleep_if_planted("does not exit")
+        self.world.note_movement()
+
+    def _sleep_if_planted(self, fault="sleeps"):
+        if self.world.take_sleep(self, fault):
             yield from self._until(bool, math.inf)
 
     # ---- In place of the client's reporter

@@ -47,7 +47,7 @@ class HungWorld(World):
         mishaps = [mishap for mishap in plan.mishaps if mishap in ("drop", "crash", "apply")]
         self.plan, self.definition = replace(plan, mishaps=mishaps), None
         self.launcher = PatientLauncher(self)
-        self.fault = random.choice(("sleeps", "sleeps", "freezes", "dies"))
+        self.fault = random.choice(("sleeps", "sleeps", "freezes", "dies", "does not exit"))
         self.rank = random.randrange(plan.size)
         self.collective_timeout = random.choice((15, 1800))
         self.culprit = None
@@ -59,7 +59,7 @@ class HungWorld(World):
 
     def run(self):
         self.start()
-        if self.fault != "sleeps":
+        if self.fault in ("freezes", "dies"):
             self.clock.after(self.random.random() * self.busy_seconds, self._strike)
         self.clock.after(_SECONDS_BETWEEN_LOOKS, self._judge)
         while not self.launcher.finished and self.clock.now < self._due_at() + _SECONDS_JUDGED:
@@ -69,10 +69,10 @@ class HungWorld(World):
     def note_movement(self):
         self._moved_at = self.clock.now
 
-    def take_sleep(self, worker):
-        if self.fault == "sleeps" and worker.rank == self.rank and not self.culprit:
+    def take_sleep(self, worker, fault):
+        if self.fault == fault and worker.rank == self.rank and not self.culprit:
             self._calls_before_sleep -= 1
-            if self._calls_before_sleep < 0:
+            if self._calls_before_sleep < 0 or fault == "does not exit":
                 self._strike()
         return worker is self.culprit
 
