@@ -74,7 +74,7 @@ def _retire_wrapper(wrapper: Any) -> None:
         wrapper._remove_autograd_hooks()
         for hook in getattr(wrapper, "_accum_grad_hooks", ()):  # Those of compiled autograd.
             hook.remove()
-        wrapper._pre_forward = _refuse_wrapper
+        wrapper._pre_forward = _refuse_wrapper  # type: ignore[method-assign]
 
 
 def _refuse_wrapper(*args: object, **kwargs: object) -> NoReturn:
@@ -95,7 +95,7 @@ def expire_meshes_and_samplers(old_world_size: int) -> None:
         state = vars(thing)
         # A sampler that gave one of many ranks all the data doesn't depend on the rank.
         if state and not state.get("num_replicas") == 1 < old_world_size:
-            thing.__class__ = _expired(type(thing))
+            thing.__class__ = _expired(thing.__class__)
             state.clear()
 
 
