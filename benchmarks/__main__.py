@@ -19,7 +19,7 @@ import pytest
 from meshkeeper_proto.limits import MAX_SHARED_WORLD_SIZE
 from tests.support.programs import require
 
-from . import costly, hang, neighbour, plot, restarts, scale
+from . import commits, costly, hang, neighbour, plot, restarts, scale
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -50,6 +50,10 @@ def _transfers(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     from . import transfers
 
     yield from transfers.measure(folder, args.repeats or 200)
+
+
+def _commits(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    yield from commits.measure(folder, args.repeats or 60)
 
 
 def _links(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -102,6 +106,7 @@ PARTS = {
     "one-rank": _one_rank,
     "guard": _guard,
     "transfers": _transfers,
+    "commits": _commits,
     "links": _links,
     "watching": _watching,
     "gpu-memory": _gpu_memory,
@@ -152,7 +157,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--repeats",
         type=_multiple_of(1),
         metavar="N",
-        help="default: 60 for meshes, 200 for guard and transfers, 20 for links and watching,"
+        help="default: 60 for meshes and commits, 200 for guard and transfers, 20 for links and watching,"
         " 1 for neighbour and hang, else 3",
     )
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")

@@ -38,6 +38,11 @@ def test_the_guard_and_transfers(cores, tmp_path):
 
 
 @pytest.mark.slow
+def test_commits(cores, tmp_path):
+    assert "`commit` of 1,000 DTensors of 16 KiB" in run(tmp_path, "--parts", "commits")
+
+
+@pytest.mark.slow
 def test_links(cores, tmp_path):
     works = run(tmp_path, "--parts", "links", "--link-mebibytes", "1")
     assert "A broadcast of 1 MiB over a link" in works
