@@ -157,8 +157,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--repeats",
         type=_multiple_of(1),
         metavar="N",
-        help="default: 60 for meshes and commits, 200 for guard and transfers, 20 for links and watching,"
-        " 1 for neighbour and hang, else 3",
+        help="default: 60 for meshes and commits, 200 for guard and transfers,"
+        " 20 for links and watching, 1 for neighbour and hang, else 3",
     )
     add("--out", type=Path, default=Path("build/bench"), metavar="FOLDER")
     args = parser.parse_args(arguments)
