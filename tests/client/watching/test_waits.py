@@ -41,6 +41,7 @@ def await_wait(server, text, job="job"):
         if job in [known.name for known in server.get("jobs")]:
             now = diagnosis(server, job)
             return now if any(text in step.text for step in now.chain) else None
+        return None
 
     return wait_until(found, 20, f"a wait with {text!r}")
 

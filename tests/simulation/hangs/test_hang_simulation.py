@@ -31,14 +31,16 @@ RULES = {
     "a retry is the same wait": (state.Failed, "may_be_retried", False, "can't move is healthy"),
     "victims are no culprits": (hang_watch.HangWatch, "_blames_only_victims", False, "others are"),
 }
+# Few schedules need this rule, so the search starts at one that did.
+FIRST_SEEDS = {"victims are no culprits": 97}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_removing_a_rule_is_caught(monkeypatch, rule):
     owner, name, answer, symptom = RULES[rule]
     monkeypatch.setattr(owner, name, _always(answer))
-    for seed in SEEDS:
+    first = FIRST_SEEDS.get(rule, 0)
+    for seed in range(first, first + 300):
         try:
             simulate(seed)
         except Violation as violation:
