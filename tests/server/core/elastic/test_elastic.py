@@ -261,3 +261,17 @@ def test_an_evicted_rank_never_comes_back(story, new_leader):
         story.core.evict("job-42", 2, 1, story.now)
     with pytest.raises(InvalidMeshError, match="has ranks 0-3, and no rank 4"):
         story.core.evict("job-42", 4, 2, story.now)
+
+
+def test_a_second_launch_gets_no_lost_rank_and_hears_why(story):
+    workers = launch(story, 2, mesh(dp=-1))
+    second = [Elastic(story, rank, 2, None) for rank in range(2)]
+    for worker in second:
+        worker.join()
+    story.wait(0.1)
+    lose(story, workers, 1)
+    second[0].time_out()
+    story.wait(5)
+    assert workers[0].told(m.Joined) == []
+    second[1].time_out()
+    assert "counts as part of a second launch" in second[1].error(DuplicateRankError, (1,))
