@@ -46,6 +46,7 @@ def await_wait(server, text, job="job"):
     return wait_until(found, 20, f"a wait with {text!r}")
 
 
+@pytest.mark.slow
 def test_a_hung_rank_stays_the_culprit_after_the_timeout_and_then_its_absence(server, ranks):
     def read_shard(me):
         me.wait_for("never")
@@ -103,7 +104,9 @@ def test_waits_for_links_lead_to_the_member_or_the_cycle(server, ranks):
             if job == "b":
                 me.wait_for("ask")
             weights = client.link("weights", both)
-            share(weights, 1)
+            if job == "b":
+                me.wait_for("publish")
+            share(weights, 1, source=1)
             me.wait_for("cross")
             try:
                 client.link(order, both, timeout=30)
@@ -121,10 +124,34 @@ def test_waits_for_links_lead_to_the_member_or_the_cycle(server, ranks):
     ranks.signal("ask")
     wait_until(lambda: "resumed" in kinds(server, "a"), 10, "the link")
 
+    # Waiting for its next weights is no trouble, though `diagnose` says for whom it waits.
+    await_wait(server, "is in broadcast", job="a")
+    assert server.metric("meshkeeper_verdict", training_job="a", verdict="healthy") == 1
+    ranks.signal("publish")
+
     ranks.signal("cross")
     found = await_wait(server, "a request for link second", job="a")
     assert found.verdict == "mismatch"
     assert {culprit.job for culprit in found.culprits} == {"", "b"}
+
+
+def test_a_member_that_timed_out_on_a_link_is_not_said_to_have_never_asked(server, ranks):
+    def member(job):
+        def run(me):
+            client = as_job(job)
+            if job == "b":
+                me.wait_for("a gave up")
+            with pytest.raises(MeshkeeperError) as caught:
+                client.link("weights", {"a": [0], "b": [0]}, timeout=0.5)
+            me.signal(f"{job} gave up")
+            me.wait_for("b gave up")
+            return str(caught.value)
+
+        return run
+
+    ranks.start(member("a"), 1)
+    (error,) = ranks.run(member("b"), 1)
+    assert "rank 0 of a asked for it, and timed out" in error and "did not ask" not in error
 
 
 def test_the_chain_ends_on_the_nearest_group_of_a_mesh_that_is_only_watched(server, ranks):
