@@ -33,7 +33,7 @@ from ..facts.lifecycle import Presence
 from ..state import Generation, Job
 from ..status.snapshot import join_notes
 from ..wording import verdicts
-from . import announcements, failures, hangs
+from . import announcements, failures, hangs, known_waits
 from .reports import Reports
 from .steps import SEND_COST, TICK_BUDGET, Steps
 from .wait_graph import Scene, Sighting
@@ -113,8 +113,9 @@ class HangWatch:
 
     def _pause(self) -> float:
         hang = announcements.current_hang(self._job)
-        is_urgent = self._reports.stuck or (hang and not hang.wait_is_over)
-        return self._stall_after / 20 if is_urgent else min(self._stall_after / 5, _LONGEST_PAUSE)
+        if self._reports.stuck or (hang and not hang.wait_is_over):
+            return self._stall_after / 20
+        return known_waits.seconds_between_looks(len(self._generation.seats))
 
     def _await_reports(self) -> Steps[None]:
         """A large job's ranks take a while to report a hang, and would be probed for nothing."""

@@ -6,6 +6,7 @@ all of its ranks, so those that are far too young to count are left out.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from meshkeeper_proto.model.ranks import Ranks
@@ -17,6 +18,11 @@ from ..groups.waits import missing_members
 from ..membership import lobby_waits
 from ..state import RETRY_SECONDS, Generation, Group, Job, Worker
 from .wait_graph import KnownWait
+
+
+def seconds_between_looks(world_size: int) -> float:
+    """A large job's healthy start is full of waits, and looking at them must not slow it."""
+    return max(0.5, world_size * 200e-6)
 
 
 def may_have_any(generation: Generation) -> bool:
@@ -105,14 +111,13 @@ def _between_tries(job: Job, generation: Generation) -> dict[Group, dict[int, fl
 def _request(
     generation: Generation, group: Group, retrying: Mapping[int, float], not_after: float
 ) -> Iterator[KnownWait]:
-    requests = {rank: w.request for rank, w in group.waiting.items() if w.request}
-    tried_at = {**retrying, **{rank: request.first_tried_at for rank, request in requests.items()}}
-    if tried_at and (since := min(tried_at.values())) <= not_after:
-        site = next((request.site for request in requests.values()), group.site)
-        missing = _ranks(missing_members(generation, group))
-        missing = missing or sorted(rank for rank in group.members if rank not in tried_at)
-        operation = Operation(REQUEST, 0, site=site)
-        yield KnownWait(_position(group), operation, since, sorted(tried_at), missing)
+    first = next((worker.request for worker in group.waiting.values()), None)
+    since = min([first.first_tried_at if first else math.inf, *retrying.values()])
+    if since <= not_after:
+        waiting = {*group.waiting, *retrying}
+        missing = _ranks(missing_members(generation, group)) or sorted({*group.members} - waiting)
+        operation = Operation(REQUEST, 0, site=first.site if first else group.site)
+        yield KnownWait(_position(group), operation, since, sorted(waiting), missing)
 
 
 def _build(generation: Generation, group: Group, not_after: float) -> Iterator[KnownWait]:

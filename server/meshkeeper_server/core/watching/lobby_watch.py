@@ -22,9 +22,6 @@ from .reports import location_of
 from .steps import Steps, run_for_a_tick
 from .wait_graph import Absence, KnownWait, Scene
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-_PAUSE_PER_RANK = 100e-6
-
 
 class LobbyWatch:
     generation = None
@@ -50,7 +47,7 @@ class LobbyWatch:
     def _search(self) -> Steps[None]:
         job = self.job
         launch = max(job.lobbies, key=lambda launch: len(job.lobbies[launch].claims))
-        self._next_look = job.now + max(_SECONDS_BETWEEN_LOOKS, launch.world_size * _PAUSE_PER_RANK)
+        self._next_look = job.now + known_waits.seconds_between_looks(launch.world_size)
         workers = {rank: some[0] for rank, some in job.lobbies[launch].claims.items()}
         tried = {w: at for w, at in self._first_tried_at.items() if w.id in job.newcomers}
         tried = self._first_tried_at = {w: w.since for w in workers.values()} | tried

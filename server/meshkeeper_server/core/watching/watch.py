@@ -12,7 +12,6 @@ from .steps import Steps, run_for_a_tick
 
 _COMPARISON_PAUSE_PER_RANK = 250e-6
 """A large job's workers send their pace no more often than this."""
-_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class JobWatch:
@@ -47,7 +46,8 @@ class JobWatch:
         if not self._searching and (job.now >= self._next_look or self._hangs.has_long_wait()):
             self._searching = self._search()
         if self._searching and not run_for_a_tick(self._searching):
-            self._searching, self._next_look = None, job.now + _SECONDS_BETWEEN_LOOKS
+            pause = known_waits.seconds_between_looks(len(self.generation.seats))
+            self._searching, self._next_look = None, job.now + pause
             if not self._comparing:  # That may be waiting for a slow rank's stack.
                 reports.keep_only_the_stuck()
         if not self._comparing and job.now >= self._next_comparison:
