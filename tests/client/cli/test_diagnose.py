@@ -93,5 +93,7 @@ def test_events_show_the_first_exception_and_are_followed_across_a_restart(serve
     _, first, innermost, _, others, _ = cli.ok("events", "job-42").splitlines()
     assert first.endswith(r"rank 2 (node-2, pid 102): ValueError: \x1b[2Jthe loss is NaN")
     assert innermost == "    at data.py:31 in read_shard" and "ranks 0-1,3" in others
-    assert cli.ok("diagnose", "job-42") == "job-42 is not running, so its health is unknown.\n"
+    post_mortem = cli.ok("diagnose", "job-42")
+    assert post_mortem.startswith("job-42 ended with an exception. Rank 2 (node-2, pid 102)")
+    assert "raised ValueError, and was at data.py:31 in read_shard" in post_mortem
     assert "job-42" in cli.fails("diagnose", "job-43")

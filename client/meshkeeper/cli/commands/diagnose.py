@@ -33,7 +33,8 @@ def text(diagnosis: pb.Diagnosis) -> str:
     for culprit in named:
         # In a mismatch, the reason has the operation's own call site.
         is_placed = culprit.stack and diagnosis.verdict != "mismatch"
-        where = f", and is at {_place(culprit)}" if is_placed else ""
+        verb = "was" if diagnosis.ended_at else "is"
+        where = f", and {verb} at {_place(culprit)}" if is_placed else ""
         details.append(f"{_who(culprit)} {culprit.reason}{where}")
         if culprit is named[0]:
             details += _surroundings(culprit)
