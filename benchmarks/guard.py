@@ -46,6 +46,12 @@ def measure(folder: Path, repeats: int) -> Iterator[Row]:
 
     guarded, plain = figures("start")
     yield Row("CPU time to start a collective", guarded, "no guard", plain)
+    yield Row(
+        "A small sum after a change of handle",
+        Figure(seconds["change", True], "s"),
+        "no guard",
+        Figure(seconds["change", False], "s"),
+    )
     added = [ours - theirs for ours, theirs in zip(guarded.samples, plain.samples, strict=True)]
     for name, count in counts.items():
         guarded, plain = figures(name)
@@ -60,7 +66,7 @@ def _rank(me: Rank, repeats: int) -> tuple[dict[tuple[str, bool], list[float]], 
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (1, _WORLD_SIZE), mesh_dim_names=("pp", "dp"))["dp"]
     group = mesh.get_group()
-    if group is not dist.group.WORLD or not operations._listeners.get(group):
+    if group.group_name != dist.group.WORLD.group_name or group not in operations._gates:
         raise BenchmarkError("the group is not merged and guarded")
     sharded = _model()
     for module in (*sharded[::2], sharded):
@@ -70,11 +76,13 @@ def _rank(me: Rank, repeats: int) -> tuple[dict[tuple[str, bool], list[float]], 
         "FSDP2": _step(sharded),
     }
     counts = {name: _count_operations(group, step) for name, step in steps.items()}
+    probes = {"start": _start_collectives, "change": functools.partial(_change_handles, group)}
     seconds = defaultdict(list)
     for guarded in interleaved((True, False), repeats):
         with nullcontext() if guarded else _unguarded():
-            for name, work in (*steps.items(), ("start", _start_collectives)):
-                dist.barrier()
+            for name, work in (steps | probes).items():
+                # On the handle that the work goes on with, so that the work has no change.
+                dist.barrier(group if name in steps else None)
                 seconds[name, guarded].append(work())
     dist.barrier()
     return seconds, counts
@@ -116,6 +124,13 @@ def _start_collectives() -> float:
         spent += time.thread_time() - started
         work.wait()
     return spent / _STARTS
+
+
+def _change_handles(group: dist.ProcessGroup) -> float:
+    tensor, started = torch.zeros(1), time.perf_counter()
+    for handle in (group, None) * (_STARTS // 2):
+        dist.all_reduce(tensor, group=handle)
+    return (time.perf_counter() - started) / _STARTS
 
 
 @contextmanager

@@ -61,11 +61,11 @@ class QuotaExceededError(MeshkeeperError):
 
 # Not a RuntimeError, which a retry loop for torch's errors would swallow.
 class UnsafeSharingError(MeshkeeperError):
-    """Ranks used a shared group in different orders, so its results would have been wrong."""
+    """Duplicates that share one group were used in a way that only separate groups allow."""
 
 
 class UnsafeSharingWarning(UserWarning):
-    """A program uses a shared group in a way that could mix up its messages."""
+    """Never issued. It is public, and programs name it in their filters of warnings."""
 
 
 _CLASSES: list[type[MeshkeeperError]] = [MeshkeeperError, *MeshkeeperError.__subclasses__()]

@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 # Loaded before the fork, as the framework is. Optimizers import dynamo at their first use.
@@ -21,7 +20,6 @@ import torch._dynamo  # noqa: F401
 
 import meshkeeper.client  # noqa: F401
 from meshkeeper.run._command.main import main as meshkeeper_run
-from meshkeeper_proto.errors import UnsafeSharingWarning
 
 WORLD_SIZE = 8
 STOCK, AUDIT, SHARE = None, [], ["--share"]
@@ -62,7 +60,6 @@ def by_forking(flags, command):
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(WORLD_SIZE))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         if flags:
-            warnings.simplefilter("error", UnsafeSharingWarning)
             meshkeeper_run([*flags, *command])
         else:
             sys.argv = command

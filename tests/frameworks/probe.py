@@ -29,7 +29,9 @@ def measure(set_up, train=None):
     dist.barrier()
     finished = time.perf_counter()
 
-    subgroups = [g for g in dist.distributed_c10d._world.pg_names if g is not dist.group.WORLD]
+    # Objects with one name have one backend, and so count as one group.
+    named = {group.group_name: group for group in dist.distributed_c10d._world.pg_names}
+    subgroups = [group for name, group in named.items() if name != dist.group.WORLD.group_name]
     findings = {
         "init_ms": (initialised - started) * 1000,
         "groups_ms": (finished - initialised) * 1000,

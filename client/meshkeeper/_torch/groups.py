@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from meshkeeper_proto.model.identity import Identity
 
-from . import backends, captures, devices, private_names
+from . import backends, captures, devices, handles, private_names
 
 private_names.require(private_names.CLIENT)
 
@@ -39,12 +39,15 @@ def default_store() -> Store:
     return c10d._get_default_store()
 
 
-def is_hosted_by_rank_0(store: Store) -> bool:
-    """As far as one can tell: torch's own ways to start put a TCPStore there, or in torchrun."""
+def is_over_tcp(store: Store) -> bool:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    in_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return isinstance(store, dist.TCPStore) and not in_launcher
+    return isinstance(store, dist.TCPStore)
+
+
+def is_hosted_by_rank_0(store: Store) -> bool:
+    """As far as one can tell: torch's own ways to start put a TCPStore there, or in torchrun."""
+    return is_over_tcp(store) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def gloo_address_key(name: str, place: int) -> str:
@@ -53,7 +56,8 @@ def gloo_address_key(name: str, place: int) -> str:
 
 
 def registered() -> list[ProcessGroup]:
-    return list(c10d._world.pg_map)
+    """The groups in torch's tables, without the handles that share their backends."""
+    return [group for group in list(c10d._world.pg_map) if not handles.is_handle(group)]
 
 
 def is_registered(group: ProcessGroup) -> bool:
@@ -89,6 +93,7 @@ def init_default(
 
 def destroy_default(abort: bool = False) -> None:
     """Destroy every registered group. `abort` doesn't wait for operations that are under way."""
+    handles.unregister_all()
     if abort:
         captures.reset_graphs_of(registered())
     for group in filter(captures.is_captured, registered()):
@@ -166,6 +171,7 @@ def _forget_workspace(name: str) -> None:
 
 
 def destroy(group: ProcessGroup) -> None:
+    handles.unregister_all(group)
     if is_registered(group) and captures.is_captured(group):
         captures.keep_connected(group)
         detach(group)
@@ -221,6 +227,7 @@ class Detached:
 
 
 def detach(group: ProcessGroup) -> Detached:
+    handles.unregister_all(group)
     world = c10d._world
     tables = {name: getattr(world, name) for name in private_names.GROUP_TABLES}
     entries = {name: table.pop(group) for name, table in tables.items() if group in table}

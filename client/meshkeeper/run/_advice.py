@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .._arguments.call_sites import call_site
-from ._rules import Rule, as_text, callers, is_the_users, maker
+from ._rules import Rule, as_text, callers, is_the_users
 
 # The name is part of the lane. Members may make one request on different lines, and their rules
 # must still give the same lane, so all advised rules have one name.
@@ -20,8 +20,6 @@ _NAME = "apart"
 class Origin:
     site: str
     """`file:line`, for people to read."""
-    hand_made: bool
-    """False if a `DeviceMesh` asked."""
     rule: Rule
     """Gives this request a lane of its own, and likewise each other one from the same place."""
 
@@ -31,7 +29,7 @@ class Origin:
         frame = next(frame for frame in callers() if is_the_users(frame) or not frame.f_back)
         site = f"{_as_glob(_portable(frame.f_code.co_filename))}:{frame.f_lineno}"
         rule = Rule(_NAME, site, _as_glob(group_desc or ""))
-        return cls(call_site(), maker() != "mesh", rule)
+        return cls(call_site(), rule)
 
 
 def separating_rules(origins: Iterable[Origin]) -> str:

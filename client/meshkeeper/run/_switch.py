@@ -15,7 +15,7 @@ from typing import NamedTuple
 from meshkeeper_proto import unset_grpc_defaults
 from meshkeeper_proto.errors import InvalidConfigError
 
-from .._torch.patches import spawning, threads
+from .._torch.patches import spawning
 from .._torch.patches.importing import after_import
 from . import _child_processes
 from ._audit.report import AuditReport
@@ -136,7 +136,6 @@ def _turn_on(choice: _Choice) -> None:
     _choice = _Choice(job, *(path and os.path.abspath(path) for path in choice[1:]))
     _report = report
     if job:
-        threads.install()
         _child_processes.announce(job, joined=False)
     elif "grpc" not in sys.modules:
         unset_grpc_defaults()

@@ -25,8 +25,7 @@
 - {name: megatron-pipeline, group_desc: PIPELINE_MODEL_PARALLEL_GROUP}
 # Token all-to-alls overlap with the tensor-parallel collectives of other layers.
 - {name: megatron-experts, group_desc: EXPERT_MODEL_PARALLEL_GROUP}
-# destroy_model_parallel destroys one of these under two names if it is still registered, and
-# the second call would release somebody else's hold.
+# Side channels for checkpoints and the distributed optimizer, which other threads may use.
 - {name: megatron-gloo, site: megatron/core/parallel_state.py, group_desc: "*_GLOO*", lane: common}
 # Weight transfers match their sends by order alone.
 - {name: megatron-refit, site: megatron/core/resharding/copy_services/gloo_copy_service.py}

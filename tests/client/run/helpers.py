@@ -3,7 +3,7 @@ import json
 import torch.distributed as dist
 
 import meshkeeper
-from tests.client.kit import init_world, members
+from tests.client.kit import device, init_world, members
 
 PAIR = [0, 1]
 MERGED = ["default", "subgroup"]
@@ -34,7 +34,14 @@ def gathered(group):
 
 
 def live_groups():
-    return len(dist.distributed_c10d._world.pg_names) - 1
+    """The handles of one shared group have its name, and so count as one."""
+    return len(set(dist.distributed_c10d._world.pg_names.values())) - 1
+
+
+def are_merged(*groups):
+    """Whether they are different objects over one backend."""
+    backends = {group._get_backend(device()) for group in groups}
+    return len(set(groups)) == len(groups) and len(backends) == 1
 
 
 def no_lanes(ranks):

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch.distributed.device_mesh import DeviceMesh
 
 WORLD_SIZE = 3
@@ -19,7 +20,8 @@ _WORLD = (0, 1, 2)
 _STEPS = {
     "add": 3,
     "hand_over": 2,
-    "race": 1,
+    "race": 0.5,
+    "swap": 2,
     "transfer": 2,
     "destroy": 1,
     "destroy_twice": 0.4,
@@ -40,10 +42,10 @@ def generate(seed):
             continue
         first, second = chance.sample(equal, 2)
         (step,) = chance.choices(list(_STEPS), list(_STEPS.values()))
-        if step in ("race", "transfer"):
+        if step in ("race", "swap", "transfer"):
             crossed = chance.choice([*ranks, None])
-            # The guard leaves transfers alone on a group that only meshes asked for.
-            if step == "transfer" and any(line.startswith(f"{first} = from_") for line in lines):
+            # Crossed collectives end a run without rules, so most runs should get far first.
+            if step != "transfer" and chance.random() > number / 24:
                 crossed = None
             lines.append(f"steps.{step}({first}, {second}, {100 * number}, {crossed})")
         elif step in ("add", "hand_over"):
@@ -65,7 +67,7 @@ def _request(chance, name, ranks):
             f"{name} = dist.new_group({ranks}, timeout=timedelta(hours={chance.randint(1, 3)}))",
             f"if dist.get_rank() == 1: {plain}\nelse: {plain}",
             # Even in stock torch, a mesh dim over the whole world is the default group itself.
-            f"{name} = from_mesh({ranks})" if len(ranks) < WORLD_SIZE else plain,
+            *[f"{name} = from_mesh({ranks})" if len(ranks) < WORLD_SIZE else plain] * 3,
         ]
     )
 
@@ -126,6 +128,20 @@ class _Steps:
         if errors:
             raise ExceptionsOfThreads(errors)
         self._notes += futures[0].result() + futures[1].result()
+
+    def swap(self, first, second, value, crossed):
+        """One thread starts a sum on each group, and finds the second by name, as DTensor does."""
+        if not _member(first):
+            return
+        tensor, waits = _tensor(value), {}
+        starts = {
+            "plain": lambda: dist.all_reduce(tensor, group=first, async_op=True),
+            "functional": lambda: funcol.all_reduce(_tensor(value + 30), "sum", second),
+        }
+        for kind in sorted(starts, reverse=dist.get_rank() == crossed):
+            waits[kind] = starts[kind]().wait
+        waits["plain"]()
+        self._notes += [("sum", tensor.item()), ("sum", waits["functional"]().item())]
 
     def transfer(self, first, second, value, crossed):
         if not _member(first) or first.rank() > 1:

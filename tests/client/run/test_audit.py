@@ -102,21 +102,14 @@ def unsafe_uses(me):
     if me.rank in PAIR:
         results.append(total(groups[1]))
     destroy(groups)
-
-    groups = duplicates("destroyed-twice")
-    destroy(groups[1:])
-    if me.rank in PAIR:
-        with pytest.raises(ValueError, match="process group"):
-            destroy(groups[1:])
-        results.append(total(groups[0]))
     return results
 
 
 def test_each_unsafe_merge_is_named_and_its_rule_makes_sharing_right(server, ranks):
     launch = ranks.start(audited(unsafe_uses), 3)
     results = launch.results()
-    assert results[2] == [[2] * 10, [200] * 10, [1, 10], [2, 20], 2, 2]
-    reasons = ["destroyed-twice", "order", "threads", "timeout", "transfers"]
+    assert results[2] == [[2] * 10, [200] * 10, [1, 10], [2, 20], 2]
+    reasons = ["order", "threads", "timeout", "transfers"]
     assert sorted({hazard["reason"] for hazard in findings(ranks, "audit")["unsafe"]}) == reasons
     assert sorted(rule.group_desc for rule in written(ranks.folder / "written.yaml")) == reasons
     summary = launch.output(0)

@@ -1,22 +1,27 @@
-"""Threads, transfers and barriers on groups that sharing has merged."""
+"""Orders, threads, transfers and timeouts on groups that sharing has merged."""
 
+import copy
+import gc
 import queue
+import re
 import signal
 import threading
 import time
-import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from meshkeeper import UnsafeSharingError, UnsafeSharingWarning
-from tests.client.run.helpers import MERGED, PAIR, gathered, no_lanes, on_a_pair, start
+from meshkeeper import UnsafeSharingError
+from meshkeeper._torch import handles
+from tests.client.run.helpers import MERGED, PAIR, findings, gathered, no_lanes, on_a_pair, start
 from tests.support.waiting import wait_until
 
 
@@ -70,9 +75,7 @@ def test_threads_in_opposite_orders_fail_on_all_members(server, ranks, scope):
         for error in errors:
             assert isinstance(error, UnsafeSharingError)
             assert error.ranks == (0, 1)
-            assert "on rank 0, all_reduce from thread 1 of work (test_guard.py:" in str(error)
-            assert "on rank 1, all_reduce from thread 2 of work (test_guard.py:" in str(error)
-            assert "at test_guard.py:" in str(error)
+            assert re.search(r"1 is all_reduce at \S*test_guard.py:\d+ on duplicate", str(error))
     rules = ranks.folder / "advised.yaml"
     rules.write_text(str(error).partition("--rules:\n")[2])
     separated = on_a_pair(
@@ -108,39 +111,98 @@ def test_a_disagreement_that_only_one_member_sees(server, ranks, scope):
         return errors
 
     for errors in on_a_pair(ranks, scope, program):
-        assert ["from the main thread, at test_guard.py" in text for text in errors] == [True] * 2
+        assert ["in different orders" in text for text in errors] == [True] * 2
 
 
-def test_like_threads_that_ranks_start_in_opposite_orders(server, ranks):
+def mesh_of_the_pair():
+    return DeviceMesh("cpu", [PAIR], mesh_dim_names=("one", "all"))
+
+
+def start_by_hand(mesh, value):
+    work = dist.all_reduce(
+        tensor := torch.tensor([value]), group=mesh["all"].get_group(), async_op=True
+    )
+    return lambda: work.wait() and tensor.item()
+
+
+def start_functional(mesh, value):
+    return funcol.all_reduce(torch.tensor([value]), "sum", mesh.get_group("all")).item
+
+
+def start_dtensor(mesh, value):
+    partial = DTensor.from_local(torch.tensor([value]), copy.deepcopy(mesh["all"]), [Partial()])
+    return partial.redistribute(placements=[Replicate()], async_op=True).to_local().item
+
+
+# After the first mesh, only rank 1 changes its handle. After the third, both do.
+@pytest.mark.parametrize(
+    ("begin", "last_used"),
+    [(start_by_hand, 0), (start_by_hand, 2), (start_functional, 0), (start_dtensor, 2)],
+)
+def test_one_thread_in_opposite_orders_fails_on_all_members(server, ranks, begin, last_used):
+    def program(me):
+        start(me)
+        meshes = [mesh_of_the_pair() for _ in range(3)]
+        if me.rank in PAIR:
+            assert begin(meshes[last_used], 1.0)() == 2
+            with pytest.raises(UnsafeSharingError, match="in different orders"):
+                begin(meshes[me.rank], 100.0**me.rank), begin(meshes[1 - me.rank], 1.0)()
+        me.sync()
+
+    ranks.run(program, 3)
+
+
+def test_a_member_that_has_promised_stops_when_it_gets_there(server, ranks):
     def program(me, new_group):
-        groups, both_exist = [new_group(), new_group()], threading.Barrier(2)
+        first, second = new_group(), new_group()
+        if me.rank == 0:
+            finish = dist.all_reduce(torch.ones(1), group=second, async_op=True).wait
+            me.signal("started")
+        else:
+            me.wait_for("started")
+            finish = lambda: total(first, 100)  # noqa: E731
+        with pytest.raises(UnsafeSharingError, match="in different orders"):
+            finish()
 
-        def work(index):
-            both_exist.wait()
-            time.sleep(0.3 * (index != me.rank))  # The skew under test.
-            return total(groups[index], 100**index)
-
-        return [type(outcome) for outcome in side_by_side(work, [me.rank], [1 - me.rank])]
-
-    assert on_a_pair(ranks, "subgroup", program) == [[UnsafeSharingError] * 2] * 2
+    on_a_pair(ranks, "subgroup", program)
 
 
-def test_asynchronous_calls_in_opposite_orders(server, ranks):
-    def program(me, new_group):
-        groups, started = [new_group(), new_group()], threading.Event()
+@pytest.mark.slow
+def test_compiled_code_uses_its_own_handle(server, ranks):
+    def program(me):
+        start(me)
+        meshes = [mesh_of_the_pair() for _ in range(2)]
+        if me.rank in PAIR:
 
-        def work(index):
-            if index != me.rank:
-                started.wait()
-            try:
-                work = dist.all_reduce(torch.ones(1), group=groups[index], async_op=True)
-            finally:
-                started.set()
-            work.wait()
+            @torch.compile(backend="aot_eager", fullgraph=True)
+            def on_second(tensor):
+                partial = DTensor.from_local(tensor, second, [Partial()])
+                return partial.full_tensor() + funcol.all_reduce(tensor, "sum", group)
 
-        return [type(outcome) for outcome in side_by_side(work, [0], [1])]
+            second, group = meshes[1]["all"], meshes[1].get_group("all")
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                assert [on_second(torch.ones(1)).item() for _ in range(2)] == [4, 4]
+            with pytest.raises(UnsafeSharingError, match="in different orders"):
+                on_second(torch.ones(1)) if me.rank else total(meshes[0].get_group("all"), 1)
+        me.sync()
 
-    assert on_a_pair(ranks, "subgroup", program) == [[UnsafeSharingError] * 2] * 2
+    ranks.run(program, 3)
+
+
+def test_a_repeated_mesh_is_saved_with_its_tags(server, ranks):
+    def program(me, extra):
+        start(me)
+        mesh = [init_device_mesh("cpu", (2, 2)) for _ in range(1 + extra)][-1]
+        path = me.folder / f"tensor-{me.rank}"
+        if extra:
+            torch.save(DTensor.from_local(torch.ones(1), mesh, [Partial()] * 2), path)
+        summed = torch.load(path, weights_only=False).full_tensor().item()
+        me.sync()
+        return summed, [group.group_name for group in mesh.get_all_groups()]
+
+    saved = ranks.run(lambda me: program(me, 1))
+    assert ranks.run(lambda me: program(me, 0)) == saved
+    assert [summed for summed, _ in saved] == [4] * 4
 
 
 @pytest.mark.parametrize("scope", ["world", *MERGED])
@@ -167,11 +229,8 @@ def test_racing_dtensors_are_never_silently_wrong(server, ranks, scope):
 @pytest.mark.parametrize("scope", MERGED)
 def test_hand_overs_are_no_alarm_and_leave_no_keys(server, ranks, scope):
     def program(me, new_group):
-        warnings.simplefilter("error", UnsafeSharingWarning)
         first, second = new_group(), new_group()
         store, keys = dist.distributed_c10d._get_default_store(), []
-        if me.rank == 0:  # From here on, the ranks' threads have different names and numbers.
-            in_a_thread(int)
         with ThreadPoolExecutor(4) as pool:
             for step in range(25):
                 assert in_a_thread(total, first, step) == 2 * step
@@ -180,7 +239,7 @@ def test_hand_overs_are_no_alarm_and_leave_no_keys(server, ranks, scope):
                 assert (total(first, 1) if inline else in_a_thread(total, first, 1)) == 2
                 assert total(second, 2, async_op=True) == 4
                 keys.append(store.num_keys())
-        assert keys[-1] == keys[2]
+        assert keys[-1] <= keys[0] + 4  # The first claim makes a few.
         model = torch.nn.parallel.DistributedDataParallel(
             torch.nn.Linear(1, 1, bias=False), process_group=first
         )
@@ -190,13 +249,13 @@ def test_hand_overs_are_no_alarm_and_leave_no_keys(server, ranks, scope):
     assert on_a_pair(ranks, scope, program) == [0.5, 0.5]
 
 
-def test_an_asynchronous_call_after_a_hand_over_does_not_wait_for_the_peer(server, ranks):
+def test_an_asynchronous_call_on_another_handle_does_not_wait_for_the_peer(server, ranks):
     def program(me, new_group):
-        first, _ = new_group(), new_group()
+        _, second = new_group(), new_group()
         tensor, before = torch.ones(1), time.monotonic()
         if me.rank == 1:
             me.wait_for("started")
-        work = in_a_thread(lambda: dist.all_reduce(tensor, group=first, async_op=True))
+        work = dist.all_reduce(tensor, group=second, async_op=True)
         me.signal("started")
         work.wait()
         return tensor.item(), time.monotonic() - before < 8  # It would give up after 10 s.
@@ -204,7 +263,7 @@ def test_an_asynchronous_call_after_a_hand_over_does_not_wait_for_the_peer(serve
     assert on_a_pair(ranks, "subgroup", program) == [(2, True)] * 2
 
 
-def test_workers_that_take_turns_as_they_like_get_one_warning(server, ranks):
+def test_workers_that_take_turns_as_they_like_are_no_alarm(server, ranks):
     def program(me, new_group):
         first, _ = new_group(), new_group()
         jobs, results = [queue.Queue(), queue.Queue()], queue.Queue()
@@ -215,34 +274,33 @@ def test_workers_that_take_turns_as_they_like_get_one_warning(server, ranks):
 
         for inbox in jobs:
             threading.Thread(target=serve, args=(inbox,), daemon=True).start()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for step in range(6):
-                jobs[(step + me.rank) % 2].put(step)
-                assert results.get(timeout=30) == 2 * step
-        return [warning.category for warning in caught]
+        sums = []
+        for step in range(6):
+            jobs[(step + me.rank) % 2].put(step)
+            sums.append(results.get(timeout=30))
+        return sums
 
-    assert on_a_pair(ranks, "subgroup", program) == [[UnsafeSharingWarning]] * 2
+    assert on_a_pair(ranks, "subgroup", program) == [[0, 2, 4, 6, 8, 10]] * 2
 
 
 def test_a_peer_that_never_comes_is_torchs_timeout(server, ranks):
     def program(me, new_group):
-        first, _ = (new_group(timeout=timedelta(seconds=1)) for _ in range(2))
+        _, second = (new_group(timeout=timedelta(seconds=1)) for _ in range(2))
         if me.rank == 0:
-            (error,) = side_by_side(total, (first, 1))
+            (error,) = side_by_side(total, (second, 1))
             assert "Timed out" in str(error)
 
     on_a_pair(ranks, "subgroup", program)
 
 
-def test_a_frozen_store_only_delays_a_hand_over(server, ranks):
+def test_a_frozen_store_does_not_stop_a_change_of_handle(server, ranks):
     def program(me):
         start(me)
-        first, _ = (dist.new_group([1, 2], timedelta(seconds=2)) for _ in range(2))
+        _, second = (dist.new_group([1, 2], timedelta(seconds=2)) for _ in range(2))
         me.sync()
         me.signal(f"built-{me.rank}")
         me.wait_for("frozen")
-        result = in_a_thread(total, first, 1) if me.rank else None
+        result = total(second, 1) if me.rank else None
         me.signal(f"summed-{me.rank}")
         me.sync()
         return result
@@ -258,11 +316,10 @@ def test_a_frozen_store_only_delays_a_hand_over(server, ranks):
     assert launch.results() == [None, 2, 2]
 
 
-def test_one_member_of_four_disagrees_after_fsdp2_has_changed_threads(server, ranks):
+def test_one_member_of_four_disagrees_after_training_with_fsdp2(server, ranks):
     rules = no_lanes(ranks)
 
     def program(me):
-        warnings.simplefilter("error", UnsafeSharingWarning)
         start(me, rules=rules)
         meshes = [DeviceMesh.from_group(dist.new_group(), "cpu") for _ in range(2)]
         model = fully_shard(torch.nn.Linear(4, 4), mesh=meshes[0])
@@ -301,29 +358,73 @@ def test_the_guard_needs_no_coordinator(server, ranks):
 
 
 @pytest.mark.parametrize("scope", ["world", *MERGED])
-def test_transfers_stay_apart_or_get_one_warning(server, ranks, scope):
+def test_crossed_transfers_reach_the_right_receive(server, ranks, scope):
     def program(me, new_group):
-        groups, values = [new_group(), new_group()], torch.tensor([1.0, 2.0]) * (1 - me.rank)
-        transfer = dist.irecv if me.rank else dist.isend
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for tag in (1, 2):  # Different tags can't be swapped.
-                transfer(values[:1], 1 - me.rank, groups[0], tag).wait()
-            assert not caught
-            for _ in range(3):
-                order = (1, 0) if me.rank else (0, 1)
-                for work in [transfer(values[i : i + 1], 1 - me.rank, groups[i]) for i in order]:
-                    work.wait()
-        return values.tolist(), [(each.category, str(each.message)) for each in caught]
+        groups, received = [new_group(), new_group()], []
+        for sender in (0, None):
+            values = torch.tensor([[1.0], [2.0]]) * (1 - me.rank)
+            if me.rank == 0:
+                works = [dist.isend(values[at], 1, groups[at]) for at in (0, 1)]
+            else:
+                works = [dist.irecv(values[at], sender, groups[at]) for at in (1, 0)]
+            for work in works:
+                work.wait()
+            received.append(values.flatten().tolist())
+        return received
 
-    for values, caught in on_a_pair(ranks, scope, program):
-        if scope == "world":
-            assert (values, caught) == ([1, 2], [])
-        else:
-            ((category, text),) = caught
-            assert category is UnsafeSharingWarning
-            assert "helpers.py:" in text
-            assert "name: apart" in text
+    assert on_a_pair(ranks, scope, program) == [[[1, 2]] * 2] * 2
+
+
+@pytest.mark.parametrize("how", ["asked", "set", "set-by-function"])
+def test_a_holders_short_timeout_expires_and_the_others_are_told(server, ranks, how):
+    def program(me, new_group):
+        short = timedelta(seconds=0.5)
+        patient, hasty = new_group(), new_group(timeout=short if how == "asked" else None)
+        if how == "set":
+            hasty.set_timeout(short)
+        elif how != "asked":
+            dist.distributed_c10d._set_pg_timeout(short, hasty)
+        time.sleep(me.rank)  # The skew under test.
+        assert total(patient, 1) == 2
+        if me.rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 500ms"):
+                total(hasty, 1)
+            me.signal("expired")
+        me.wait_for("expired")
+        # Rank 1 may find that it has skipped a collective before it hears of the timeout.
+        with pytest.raises(
+            UnsafeSharingError, match="timed out|orders" if me.rank else "timed out"
+        ):
+            total(patient, 1)
+
+    on_a_pair(ranks, "subgroup", program)
+
+
+@pytest.mark.parametrize("scope", MERGED)
+def test_ending_one_handle_spares_the_others_and_the_last_frees_the_group(server, ranks, scope):
+    def program(me, new_group):
+        aborted, shut_down, kept = new_group(), new_group(), new_group()
+        dist.distributed_c10d._abort_process_group(aborted)
+        shut_down.shutdown()
+        dist.destroy_process_group(shut_down)
+        assert gathered(kept) == PAIR
+        shared = weakref.ref(handles.shared_group(kept))
+        gc.disable()
+        dist.destroy_process_group(kept if scope == "subgroup" else None)
+        del aborted, shut_down, kept
+        wait_until(lambda: shared() is None, timeout=5)
+
+    on_a_pair(ranks, scope, program)
+
+
+def test_a_plugins_groups_are_left_to_torch(server, ranks):
+    def program(me):
+        dist.Backend.register_backend("acme", dist.ProcessGroupGloo, devices=["cpu"])
+        start(me)
+        return len({dist.new_group(backend="acme").group_name for _ in range(2)})
+
+    assert ranks.run(program, 2) == [2, 2]
+    assert "plugin" in findings(ranks)["unshareable"][0]["reason"]
 
 
 @pytest.mark.parametrize("scope", ["world", *MERGED])

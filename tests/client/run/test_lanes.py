@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import meshkeeper
-from tests.client.run.helpers import findings, gathered, live_groups, start, totals
+from tests.client.run.helpers import are_merged, findings, gathered, live_groups, start, totals
 
 RULES = """
 - {name: writer, site: "test_lanes.py:make_writer_group"}
@@ -85,7 +85,7 @@ def test_the_built_in_rules(server, ranks):
     def program(me):
         start(me)
         groups = [as_if_in(path, source)(group_desc=desc) for path, desc, _ in requests]
-        return len(set(groups)), [gathered(group) for group in groups]
+        return len({group.group_name for group in groups}), [gathered(group) for group in groups]
 
     assert ranks.run(program, 2) == [(len(requests), [[0, 1]] * len(requests))] * 2
     assert [group["rule"] for group in findings(ranks)["groups"]] == [r for _, _, r in requests]
@@ -117,9 +117,14 @@ def test_a_side_channel_is_a_hand_made_gloo_group_over_the_world(server, ranks, 
         groups = [dist.new_group(), dist.new_group([1, 0], backend="gloo")]
         groups.append(dist.new_group(group_desc="merged"))
         groups.append(init_device_mesh("cpu", (1, 2)).get_group(1))
-        assert [group is dist.group.WORLD for group in groups] == [False, False, True, True]
-        assert groups[0] is not groups[1]
-        assert dist.new_group([0]) is dist.new_group([0])
+        assert [are_merged(group, dist.group.WORLD) for group in groups] == [
+            False,
+            False,
+            True,
+            True,
+        ]
+        assert not are_merged(*groups[:2])
+        assert are_merged(*(dist.new_subgroups(1)[0] for _ in range(2)))
         # A side channel can fail alone.
         if me.rank == 0:
             with pytest.raises(RuntimeError, match="monitoredBarrier"):

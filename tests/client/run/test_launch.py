@@ -112,7 +112,7 @@ import sys, torch.distributed as dist, torch.multiprocessing as mp
 
 def main(rank):
     dist.init_process_group("gloo", "file://" + sys.argv[1], rank=rank, world_size=2)
-    assert dist.new_subgroups(1)[0] is dist.new_subgroups(1)[0]
+    assert dist.new_subgroups(1)[0].group_name == dist.new_subgroups(1)[0].group_name
     dist.barrier()
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Random programs under sharing, against stock torch. `SHARING_SEEDS=0:200` runs more of them."""
 
 import os
-import warnings
+import re
 
 import pytest
 import torch.distributed as dist
@@ -17,14 +17,12 @@ def outcomes(ranks, source, switch_on):
         switch_on()
         dist.init_process_group("gloo")
         notes, error = [], ""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                random_programs.execute(source, notes)
-                dist.destroy_process_group()
-            except Exception as raised:
-                error = repr(raised)
-        return notes, error, any(w.category.__name__ == "UnsafeSharingWarning" for w in caught)
+        try:
+            random_programs.execute(source, notes)
+            dist.destroy_process_group()
+        except Exception as raised:
+            error = repr(raised)
+        return notes, error
 
     # Each group's own timeout is far longer, so a rank that hangs fails the test.
     return zip(*ranks.start(program, random_programs.WORLD_SIZE).results(timeout=30), strict=True)
@@ -34,22 +32,20 @@ def outcomes(ranks, source, switch_on):
 def test_sharing_is_right_with_the_audits_rules_and_never_silently_wrong(server, ranks, seed):
     source, rules = random_programs.generate(seed), ranks.folder / "rules.yaml"
     print(source)
-    stock, errors, _ = outcomes(ranks, source, lambda: None)
+    stock, errors = outcomes(ranks, source, lambda: None)
     assert not any(errors)
     for switch_on in (
         lambda: meshkeeper.audit(write_rules=rules),
         lambda: meshkeeper.share("with-rules", rules=rules),
     ):
-        notes, errors, _ = outcomes(ranks, source, switch_on)
+        notes, errors = outcomes(ranks, source, switch_on)
         assert not any(errors), rules.read_text()
         assert notes == stock, rules.read_text()
 
-    notes, errors, warned = outcomes(ranks, source, lambda: meshkeeper.share("without"))
+    notes, errors = outcomes(ranks, source, lambda: meshkeeper.share("without"))
     print(errors)
     for ours, theirs, error in zip(notes, stock, errors, strict=True):
-        assert error or len(ours) == len(theirs)
-        wrong = {note[0] for note, right in zip(ours, theirs, strict=False) if note != right}
-        assert wrong <= ({"message"} if any(warned) else set())
-    # These two steps take the group from its other holders, whose next use of it raises.
-    if any(errors) and "steps.expire" not in source and "steps.destroy_twice" not in source:
+        assert ours == (theirs[: len(ours)] if error else theirs)
+    if any(errors):  # A rank outside the group only sees that its peers have left.
         assert "UnsafeSharingError" in "".join(errors)
+        assert re.search(r"steps\.(race|swap)\(.*, \d\)", source), "a false alarm"

@@ -3,7 +3,6 @@
 import inspect
 import os
 import time
-import warnings
 import weakref
 from datetime import timedelta
 
@@ -21,6 +20,7 @@ from tests.client.kit import device, init_world, on_both_backends
 from tests.client.run.helpers import (
     MERGED,
     PAIR,
+    are_merged,
     findings,
     gathered,
     live_groups,
@@ -96,7 +96,9 @@ def test_destroying_a_group_only_releases_it(server, ranks):
         first, second = dist.new_group([0, 1]), dist.new_group([0, 1])
         early_destroy(first)
         if me.rank < 2:
-            assert first is second
+            assert are_merged(first, second)
+            with pytest.raises(ValueError, match="Invalid process group"):
+                dist.destroy_process_group(first)
             assert live_groups() == 1
             assert gathered(second) == [0, 1]
         dist.destroy_process_group(group=second)
@@ -114,10 +116,10 @@ def test_destroying_a_group_only_releases_it(server, ranks):
 
 
 @on_both_backends
-def test_a_duplicate_of_the_world_is_the_default_group(server, ranks):
+def test_a_duplicate_of_the_world_is_a_handle_on_the_default_group(server, ranks):
     def program(me, new_group):
         duplicate = new_group()
-        assert duplicate is dist.group.WORLD
+        assert are_merged(duplicate, dist.group.WORLD)
         dist.destroy_process_group(duplicate)
         assert gathered(dist.group.WORLD) == [0, 1]
         dist.destroy_process_group(dist.group.WORLD)
@@ -208,7 +210,7 @@ def test_meshes_that_differ_only_in_their_backend(server, ranks):
             init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"), backend_override=override)
             for override in ({}, {"b": "fake"})
         )
-        assert real.get_group("a") is fake.get_group("a")
+        assert are_merged(real.get_group("a"), fake.get_group("a"))
         assert [dist.get_backend(mesh.get_group("b")) for mesh in (real, fake)] == ["gloo", "fake"]
         return gathered(real.get_group("b"))
 
@@ -241,7 +243,7 @@ def test_split_group_counts_ranks_within_its_parent(server, ranks):
             outsider = dist.GroupMember.NON_GROUP_MEMBER if ORDERED_SPLIT else None
             assert dist.split_group(parent, [[0, 2]]) == outsider
         elif me.rank:
-            assert dist.split_group(parent, [[0, 2]]) is pair is half
+            assert are_merged(dist.split_group(parent, [[0, 2]]), pair, half)
             assert gathered(dist.split_group(parent, [[2, 0]])) == (
                 [3, 1] if ORDERED_SPLIT else [1, 3]
             )
@@ -272,7 +274,7 @@ def test_it_can_be_turned_on_late_and_beside_a_client(server, ranks):
         with pytest.raises(meshkeeper.InvalidConfigError, match="already audited or shared"):
             meshkeeper.audit()
         group, _ = dist.new_subgroups(2)
-        assert group is mesh.get_group("tp")
+        assert are_merged(group, mesh.get_group("tp"))
         dist.destroy_process_group(group)
         return gathered(mesh.get_group("tp"))
 
@@ -372,11 +374,7 @@ def test_repeated_destroys_leave_the_world_and_timeouts_go_back(server, ranks, s
         group = new_group()
         dist.destroy_process_group(group)
         for _ in range(2):
-            with (
-                pytest.warns(meshkeeper.UnsafeSharingWarning, match="the default group stays")
-                if scope == "default"
-                else pytest.raises(ValueError, match="Invalid process group")
-            ):
+            with pytest.raises(ValueError, match="Invalid process group"):
                 dist.destroy_process_group(group)
         assert dist.is_initialized()
         return gathered(new_group() if scope == "subgroup" else kept)
@@ -392,16 +390,15 @@ def test_destroying_an_old_group_again_leaves_its_successors_lane_taken(server, 
         assert successor.group_name == old.group_name
         with pytest.raises(ValueError, match="Invalid process group"):
             dist.destroy_process_group(old)
-        assert new_group() is not successor
+        assert not are_merged(new_group(), successor)
 
     on_a_pair(ranks, "world", program)
 
 
 @on_both_backends
-def test_a_destroy_that_names_the_world_takes_it(server, ranks):
+def test_destroying_the_world_takes_it_though_a_duplicate_is_held(server, ranks):
     def program(me, new_group):
-        warnings.simplefilter("error", meshkeeper.UnsafeSharingWarning)
-        dist.destroy_process_group(new_group())
+        assert gathered(new_group()) == PAIR
         dist.destroy_process_group(group=dist.GroupMember.WORLD)
         return dist.is_initialized()
 

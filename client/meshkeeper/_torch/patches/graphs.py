@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from .. import captures
+from .. import captures, handles
 from . import operations
 
 _listening: weakref.WeakKeyDictionary[Any, list[tuple[ProcessGroup, operations.Listener]]]
@@ -48,4 +48,4 @@ def install() -> None:
 
 
 def _note(used: weakref.WeakSet[ProcessGroup], group: ProcessGroup, _: object) -> None:
-    used.add(group)
+    used.add(handles.shared_group(group))

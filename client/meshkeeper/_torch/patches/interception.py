@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,19 +13,19 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-from meshkeeper_proto.errors import MeshkeeperError, UnsafeSharingWarning
+from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.ranks import Ranks
 
-from ..._arguments.call_sites import call_site
-from .. import backends, groups, private_names
+from .. import backends, groups, handles, private_names
 from .diversion import DivertedCall, divert
 
-_OWN_FRAMES = ("meshkeeper.", c10d.__name__)
 _KNOWN_ARGUMENTS = {
     *("ranks", "sort_ranks", "parent_pg", "split_ranks", "use_local_synchronization", "pg_tag"),
     *("timeout", "backend", "backend_options", "pg_options", "group_desc", "device_id"),
 }
+_OTHER_BACKENDS = {"gloo", "xccl", "ucc", "fake", "threaded"}
+"""Those of torch's own backends that are not over NCCL."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,6 @@ class GroupHandler(Protocol):
     def before_destroy(self, group: ProcessGroup | None) -> None:
         """None is the whole world."""
 
-    def destroyed_again(self, group: ProcessGroup) -> None: ...
-
     def release(self, group: ProcessGroup) -> bool:
         """Return False to have torch destroy the group."""
 
@@ -100,7 +95,6 @@ class _Interceptor:
     def __init__(self, handler: GroupHandler, on_world: Callable[[], None]) -> None:
         self._handler = handler
         self._default: weakref.ref[ProcessGroup] | None = None
-        self._default_released = False
         self._on_world = on_world
 
     def replace_handler(self, handler: GroupHandler) -> None:
@@ -113,7 +107,7 @@ class _Interceptor:
         """Tell the handler of a change, also of one that was made by a client or by an abort."""
         current = dist.group.WORLD
         if self._default and (current is None or self._default() is not current):
-            self._default, self._default_released = None, False
+            self._default = None
             self._handler.end()
         if current is not None and not self._default:
             self._on_world()
@@ -121,34 +115,19 @@ class _Interceptor:
             self._default = weakref.ref(current)
 
     def init(self, call: DivertedCall) -> None:
-        # A shared duplicate of the world is the default group itself, so destroying it was taken
-        # for a release. It now turns out that the caller meant the world.
-        if self._default_released and dist.is_initialized():
-            dist.destroy_process_group()
         self.follow_default_group()
         call.stock()
         self.follow_default_group()
 
     def destroy(self, call: DivertedCall) -> None:
         group = call.get("group")
-        if group is None or isinstance(group, ProcessGroup):
-            self._handler.before_destroy(None if group is dist.group.WORLD else group)
+        if group is None or group is dist.group.WORLD:
+            self._handler.before_destroy(None)
         # A group that was destroyed before is torch's to refuse. A new one may have its name.
-        if isinstance(group, ProcessGroup) and not groups.is_registered(group):
-            self._handler.destroyed_again(group)
-        elif isinstance(group, ProcessGroup):
+        elif isinstance(group, ProcessGroup) and groups.is_registered(group):
+            self._handler.before_destroy(handles.shared_group(group))
             self.follow_default_group()
             if self._handler.release(group):
-                self._default_released |= group is dist.group.WORLD
-                return
-            if self._default_released and group is dist.group.WORLD and not _names_the_world():
-                warnings.warn(
-                    f"{call_site()} destroys either the default group, or a duplicate of it for "
-                    "the second time. Sharing made them one object, so the default group stays. "
-                    "To destroy it, call destroy_process_group() with no argument.",
-                    UnsafeSharingWarning,
-                    stacklevel=1,
-                )
                 return
         call.stock()
         self.follow_default_group()
@@ -183,21 +162,6 @@ class _Interceptor:
         if dist.get_rank() in request.identity.ranks.sequence():
             return self._handler.create(request, call.stock)
         return outsider if self._handler.answers else call.stock()
-
-
-def _names_the_world() -> bool:
-    """Whether the call being intercepted is written `destroy_process_group(....WORLD)`."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_OWN_FRAMES):
-        frame = frame.f_back
-    loads = [
-        instruction.argval
-        for instruction in dis.get_instructions(frame.f_code)
-        if instruction.offset < frame.f_lasti
-        and "LOAD_" in instruction.opname
-        and instruction.opname != "LOAD_CONST"  # The names of keyword arguments.
-    ]
-    return loads[-1:] in (["WORLD"], ["_get_default_group"])
 
 
 def _is_member(ranks: Any) -> bool:
@@ -251,6 +215,8 @@ def _request(
     identity = backends.identify(ranks, backend, options, "", backends.default_device())
     if identity.backend == dist.Backend.MPI:
         raise _LeaveToTorch("MPI builds a group on all ranks at once")
+    if not all(map(backends.has_nccl, backends.kinds(identity.backend) - _OTHER_BACKENDS)):
+        raise _LeaveToTorch("its backend is a plugin, whose operations the guard may not see")
     return GroupRequest(identity, backend, timeout, options, call.get("group_desc"))
 
 

@@ -16,10 +16,10 @@ What bypasses those operators is not seen:
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,8 @@ class IssuedOperation(NamedTuple):
     """A transfer's other end, as a rank of the group. None in a receive from anyone."""
     tag: int | None = None
     """None in a collective. NCCL ignores a transfer's tag."""
+    timeout: float | None = None
+    """In seconds. None except in a `monitored_barrier`."""
 
     @property
     def is_transfer(self) -> bool:
@@ -42,8 +44,13 @@ class IssuedOperation(NamedTuple):
 
 
 Listener = Callable[[IssuedOperation], Callable[[], None] | None]
-Observer = Callable[[str, Any, Any, str], None]
-"""Gets an operation's kind, its first argument, what it returned, and the calling module."""
+Gate = Callable[[IssuedOperation, bool, Callable[..., Any]], Any]
+"""Gets an operation, whether its tensors are on the CPU, and `start`, whose result it returns.
+
+`start` may be given another `tag`, or a `timeout` in milliseconds for an operation that has none.
+"""
+
+_NO_TIMEOUT = -1
 
 # An operator that is not named here is reported under its own name.
 _KINDS = {
@@ -62,8 +69,8 @@ _KINDS = {
 
 _listeners: weakref.WeakKeyDictionary[ProcessGroup, tuple[Listener, ...]]
 _listeners = weakref.WeakKeyDictionary()
+_gates: weakref.WeakKeyDictionary[ProcessGroup, Gate] = weakref.WeakKeyDictionary()
 _screens: list[Callable[[ProcessGroup], None]] = []
-_observers: list[Observer] = []
 _libraries: list[torch.library.Library] = []  # The kernels last as long as their library does.
 _lock = threading.RLock()
 
@@ -80,18 +87,21 @@ def listen(group: ProcessGroup, callback: Listener) -> None:
         _listeners[group] = (*_listeners.get(group, ()), callback)
 
 
+def set_gate(group: ProcessGroup, gate: Gate | None) -> None:
+    """Leave the start of each of the group's operations to `gate`, after its listeners."""
+    with _lock:
+        _install()
+        if gate:
+            _gates[group] = gate
+        else:
+            _gates.pop(group, None)
+
+
 def screen(callback: Callable[[ProcessGroup], None]) -> None:
     """Call `callback` before each operation on any group. It may raise to refuse it."""
     with _lock:
         _install()
         _screens.append(callback)
-
-
-def observe(callback: Observer) -> None:
-    """Call `callback` whenever an operation has started, on any group."""
-    with _lock:
-        _install()
-        _observers.append(callback)
 
 
 def forget(group: ProcessGroup, callback: Listener | None = None) -> None:
@@ -130,30 +140,38 @@ def _kernel(operator: Any, kind: str, arguments: list[str]) -> Any:
     peer_at = places.get("dst", places.get("src"))
     collective = IssuedOperation(kind)
     keys: Any = torch.DispatchKey
-    below, meta = torch._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta
+    below, meta, cpu = torch._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta, keys.CPU
     unbox, redispatch = ProcessGroup.unbox, operator._handle.redispatch_boxed
 
+    def start(keyset: Any, args: Any, kwargs: Any, **changes: int) -> Any:
+        if not changes:
+            return redispatch(keyset, *args, **kwargs)
+        named = dict(zip(arguments, args, strict=False), **kwargs)
+        if "timeout" not in places or named.get("timeout", _NO_TIMEOUT) != _NO_TIMEOUT:
+            changes.pop("timeout", None)
+        return redispatch(keyset, **(named | changes))
+
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        group = unbox(args[group_at])
-        if _screens and not keyset.has(meta):
-            for check in _screens:
-                check(group)
-        listeners = _listeners.get(group)
-        followers = []
-        if listeners and not keyset.has(meta):  # Tracing uses meta tensors, and sends nothing.
-            operation = collective
+        group, keyset, gate = unbox(args[group_at]), keyset & below, None
+        operation, followers = collective, []
+        if not keyset.has(meta):  # Tracing uses meta tensors, and sends nothing.
             if tag_at is not None:
                 peer = None if peer_at is None else args[peer_at]
                 operation = IssuedOperation(kind, peer, args[tag_at])
-            for listener in listeners:
+            elif kind == "monitored_barrier":
+                operation = IssuedOperation(kind, timeout=args[places["timeout"]] / 1000)
+            for check in _screens:
+                check(group)
+            for listener in _listeners.get(group, ()):
                 if follower := listener(operation):
                     followers.append(follower)
-        started = redispatch(keyset & below, *args, **kwargs)
+            gate = _gates.get(group)
+        if gate:
+            started = gate(operation, keyset.has(cpu), partial(start, keyset, args, kwargs))
+        else:
+            started = redispatch(keyset, *args, **kwargs)
         for follower in followers:
             follower()
-        for observer in _observers:
-            caller = sys._getframe().f_back  # None on a thread of C++.
-            observer(kind, args[0], started, caller.f_globals.get("__name__", "") if caller else "")
         return started
 
     return waits.uncompiled(kernel)

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from meshkeeper_proto.model.identity import Identity
 
 from ..._arguments.call_sites import call_site
+from ..._torch import handles
 from ..._torch.patches.interception import GroupRequest, World
 from .._advice import Origin
 from .._rules import Rule, without_built_in
@@ -42,7 +43,7 @@ class Auditor:
     def begin(self, world: World) -> None:
         self._default = world.identity
         self._report.begin_world(world.rank)
-        if not self._report.shared:  # Once groups are merged, their uses can't be told apart.
+        if not self._report.shared:  # Under sharing, the guard follows the groups' use.
             self._survey = Survey(world, next(self._worlds), self._report)
 
     def end(self) -> None:
@@ -65,7 +66,7 @@ class Auditor:
             built=group.group_name if built else None,
         )
         if built:
-            self._connections.add(group, identity, meter)
+            self._connections.add(handles.shared_group(group), identity, meter)
         if self._survey:
             self._survey.add(group, identity, origin)
         return group
@@ -82,10 +83,6 @@ class Auditor:
 
     def before_destroy(self, group: ProcessGroup | None) -> None:
         self._connections.poll(group)
-
-    def destroyed_again(self, group: ProcessGroup) -> None:
-        if self._survey:
-            self._survey.destroy(group)
 
     def _finish(self) -> None:
         self._connections.poll()

@@ -15,7 +15,6 @@ _REASONS = {
     "order": "their members start collectives on them in different orders",
     "transfers": "their sends and receives could be swapped",
     "timeout": "a timeout on the first is meant to leave the second alone",
-    "destroyed-twice": "the first is destroyed twice",
 }
 
 

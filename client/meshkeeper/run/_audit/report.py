@@ -93,7 +93,7 @@ class AuditReport:
         )
         if self.rules_path and (shared or "{rank}" in self.rules_path):
             raise InvalidConfigError(
-                "only an audit can write rules: sharing hides how each duplicate is used"
+                "only an audit can write rules: sharing doesn't note how each duplicate is used"
                 if shared
                 else "one rules file serves all ranks, so its name can't contain {rank}"
             )

@@ -83,10 +83,6 @@ class Duplicates:
 
     def destroy(self, use: GroupUse) -> None:
         with self._lock:
-            if use not in self._live:
-                for other in self._live:
-                    self._separate(use.origin, other.origin, "destroyed-twice")
-                return
             self._compare_order(use)
             self._live.remove(use)
             # Another thread may yet use a duplicate, and could as well have been the faster one.

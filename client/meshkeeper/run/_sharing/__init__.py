@@ -1,1 +1,1 @@
-"""Sharing: builds each group once, and guards against uses that merging would make wrong."""
+"""Sharing: builds each group once, gives each request a handle on it, and guards their use."""

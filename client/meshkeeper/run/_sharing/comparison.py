@@ -1,234 +1,135 @@
-"""What the members of a merged group tell each other about their use of it.
-
-A position counts the group's collectives. A member that changes threads at a position publishes
-its `CollectiveUse` of it, which is also a question. Each peer answers in one of two ways:
-
-- If it has reached that position, with its own `CollectiveUse`.
-- If not, with a promise to stop there and compare. So the asker never waits for a slow peer, and
-  an asynchronous operation stays asynchronous.
-
-Each member has one key in the store, which it overwrites, and which has its latest uses only.
-"""
+"""Finds out whether the members of a shared group use the same handle at one position."""
 
 from __future__ import annotations
 
-import json
-import logging
-import os
 import threading
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import torch.distributed as dist
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
-from ..._torch import severing
-from ..._torch.patches import threads
-from ..._torch.patches.threads import ThreadLabel
-from .._rules import is_the_users
-from .interrupting import interrupt
-from .messenger import read
+from meshkeeper_proto.model.identity import Identity
 
-log = logging.getLogger("meshkeeper")
+from ..._arguments.call_sites import call_site
+from ..._torch import backends, groups
+from .board import Board
+from .gloo_messages import GlooMessages
+from .group_failure import GroupFailure
+from .messenger import Messenger, wait_until
+from .order import Claim, Holder, Order, Run
 
-_HISTORY = 16
-_NEIGHBOURS = 4
-"""On each side. If any two members disagree then two neighbours do, so no more are asked."""
-
-
-class CollectiveUse(NamedTuple):
-    """One member's collective at one position."""
-
-    thread: str
-    function: str
-    """What the thread runs."""
-    rivals: list[str]
-    """What the member's other threads run, except for those that started this one."""
-    kind: str
-    site: str
-    """This and `kind` are empty if they can't be found out any more."""
-    is_async: bool
-    arguments: int
-    siblings: list[int]
-
-    @classmethod
-    def of(cls, thread: ThreadLabel, kind: str, frame: FrameType | None) -> CollectiveUse:
-        others = {other.function for other in threads.alive() if other is not thread}
-        rivals = sorted(others - thread.ancestors)
-        call = _call_of_torch(frame)
-        is_async = bool(call and call.f_locals.get("async_op"))
-        site = _site(frame) if frame and (kind or call) else ""
-        arguments = thread.arguments, thread.siblings()
-        return cls(str(thread), thread.function, rivals, kind, site, is_async, *arguments)
-
-    def is_crossed_with(self, other: CollectiveUse) -> bool:
-        """Whether each member runs what the other runs in a sibling of its thread."""
-        return (
-            self.function == other.function
-            and self.arguments != other.arguments
-            and self.arguments in other.siblings
-            and other.arguments in self.siblings
-        )
-
-    def __str__(self) -> str:
-        return f"{self.kind or 'a collective'} from {self.thread}" + (
-            f", at {self.site}" if self.site else ""
-        )
-
-
-class Disagreement(NamedTuple):
-    text: str
-    ranks: list[int]
-    position: int = 0
-
-
-@dataclass
-class _Record:
-    uses: dict[int, CollectiveUse] = field(default_factory=dict)
-    promised: set[int] = field(default_factory=set)
-
-    def answers(self, position: int) -> bool:
-        forgotten = len(self.uses) == _HISTORY and position < min(self.uses)
-        return position in self.uses or position in self.promised or forgotten
+_GLOO_SECONDS = 0.005
+"""How long to wait for the peers' messages on Gloo before asking through the store too."""
+_PATIENCE_SECONDS = 10.0
+"""How long to wait for an answer through the store, where there is another way on."""
 
 
 class Comparison:
-    """One member's side. `changed` guards it, except for what `Guard` does in each operation."""
+    def __init__(
+        self,
+        group: ProcessGroup,
+        identity: Identity,
+        messenger: Messenger,
+        failure: GroupFailure,
+        first: Holder,
+    ) -> None:
+        self._group, self._messenger, self._failure, self._first = group, messenger, failure, first
+        self._members = identity.ranks.sequence()
+        self._rank = self._members[group.rank()]
+        main = threading.main_thread() if backends.has_nccl(identity.backend) else None
+        self.gloo, self.device = Order("gloo", Run(0, first)), Order("device", Run(0, first, main))
+        self._orders = failure.orders
+        self._orders.update(gloo=self.gloo, device=self.device)
+        self._boards: dict[int | None, Board] = {
+            None: Board(f"{failure.name}/all", group.size(), self._vouch)
+        }
+        """The one that all members read, and one for each rank that claims of transfers go to."""
+        if identity.backend != "gloo":
+            self._boards[self._rank] = Board(f"{failure.name}/{self._rank}", 1, self._vouch)
+        self.messages = GlooMessages(group)
 
-    def __init__(self, group: ProcessGroup, build: int, on_nccl: bool) -> None:
-        """`build` tells this group from earlier ones of its name, whose keys it takes over."""
-        self.name: str = group.group_name
-        self.changed = threading.Condition()
-        self.position = 0
-        self.started = 0
-        """How many collectives the guard has let through."""
-        self.queued: set[ThreadLabel | None] = set()
-        """Threads that wait for a position."""
-        self.promised: set[int] = set()
-        self.disagreement: Disagreement | None = None
-        self._group, self._build = group, build
-        self._own = _Record(promised=self.promised)
-        self._runs: deque[tuple[int, ThreadLabel]] = deque(maxlen=_HISTORY)
-        """Each with the position from which that thread used the group."""
-        members, place = dist.get_process_group_ranks(group), group.rank()
-        self.rank = members[place]
-        steps = range(-_NEIGHBOURS, _NEIGHBOURS + 1)
-        near = {members[(place + step) % len(members)] for step in steps}
-        self._peers = {rank: _Record() for rank in sorted(near - {self.rank})}
-        self._published = self._encode()
-        self._broken = False
-        self._on_nccl, self._must_abort = on_nccl, not on_nccl
+    def open(self) -> None:
+        """Begin to answer the other members."""
+        self._messenger.add(self._failure, *self._boards.values())
 
-    def note_change(self, position: int, thread: ThreadLabel) -> None:
-        self._runs.append((position, thread))
+    def close(self) -> None:
+        self._messenger.remove(self._failure, *self._boards.values())
+        self._boards.clear()  # They refer back to this, which would keep the group connected.
 
-    def add(self, position: int, use: CollectiveUse) -> None:
-        uses = self._own.uses
-        uses[position] = use
-        self.promised.discard(position)
-        if len(uses) > _HISTORY:
-            del uses[min(uses)]
+    def transfers_with(self, place: int | None) -> Order | None:
+        """None unless `place` is another member's rank in the group."""
+        if place is None or place == self._group.rank() or not 0 <= place < len(self._members):
+            return None
+        return self._pair(self._members[place])
 
-    def silent_peers(self, position: int) -> list[int]:
-        return [rank for rank, record in self._peers.items() if not record.answers(position)]
+    def compare(self, order: Order, position: int, holder: Holder, kind: str, ask: bool) -> None:
+        """Keep the promise for this position, if there is one. With `ask`, hear all members too."""
+        own = Claim(order.name, position, holder.number, self._rank, f"{kind} at {call_site()}")
+        timeout = groups.get_timeout(self._group)
+        patience = min(max(_PATIENCE_SECONDS, 3 * self._messenger.interval), timeout / 2)
 
-    def peers_uses(self, position: int) -> dict[int, CollectiveUse]:
-        records = self._peers.items()
-        return {rank: record.uses[position] for rank, record in records if position in record.uses}
+        def has_peer_claimed_it() -> bool:
+            """Both ends of a transfer make the same claim, and the first may have left since."""
+            return order.peer is not None and order.last_agreed == position
 
-    def wake(self) -> None:
-        with self.changed:
-            self.changed.notify_all()
+        if (promised := order.promises.get(position)) and order.settle(promised):
+            self._failure.disagree(own, promised)
+        elif not ask:
+            return
+        elif order is self.gloo:
+            self._compare_on_gloo(own, patience)
+        elif order.runs[-1].thread:
+            # Without an answer it goes ahead: torch reports a dead peer, and forbids other orders.
+            self._ask(None, own, lambda: False, patience)
+        elif not self._ask(order.peer, own, has_peer_claimed_it, timeout):
+            reason = self._messenger.failure or f"one gave no answer in {timeout:g} s"
+            self._failure.give_up(own, reason)
 
-    def exchange(self, store: Store) -> Sequence[int]:
-        keys = {rank: f"{self.name}/uses/{rank}" for rank in self._peers}
-        verdict = f"{self.name}/disagreement"
-        found = {**read(store, list(keys.values())), **read(store, [verdict])}
-        decoded = {key: json.loads(value) for key, value in found.items()}
-        fresh = {key: body for key, (build, *body) in decoded.items() if build == self._build}
-        with self.changed:
-            for rank, key in keys.items():
-                if key in fresh:
-                    self._hear(rank, *fresh[key])
-            if verdict in fresh and not self.disagreement:
-                self.disagreement = Disagreement(*fresh[verdict])
-                if self._on_nccl:
-                    self._interrupt_waiting_threads(self.disagreement)
-                # A thread that waits in C++ gets torch's own error, which doesn't say why.
-                log.error("rank %d: %s", self.rank, self.disagreement.text)
-            record, disagreement = self._encode(), self.disagreement
-            self.changed.notify_all()
-        if disagreement and not self._broken:
-            if verdict not in fresh:
-                store.set(verdict, json.dumps([self._build, *disagreement]))
-                store.check([verdict])  # `set` has no reply, and peers look as soon as it breaks.
-            self.break_group()
-        elif record != self._published:
-            store.set(f"{self.name}/uses/{self.rank}", record)
-            self._published = record
-        else:
-            return ()
-        return list(self._peers)
+    def _pair(self, rank: int) -> Order:
+        """One order serves both directions, because on NCCL a send waits for its receive."""
+        name = f"{min(rank, self._rank)}-{max(rank, self._rank)}"
+        known = self._orders.get(name)
+        return known or self._orders.setdefault(name, Order(name, Run(0, self._first), rank))
 
-    def break_group(self) -> None:
-        """Free the members that are already blocked in the operation."""
-        if not self._broken:
-            self._broken = True
-            # An abort also spoils NCCL's earlier operations, which are right and may still run.
-            severing.sever([self._group], gloo_only=not self._must_abort)
+    def _compare_on_gloo(self, own: Claim, patience: float) -> None:
+        """The messages of all members settle it, and so do their promises, whichever come first."""
+        exchange = self.messages.to_all(own[:4])
 
-    def _interrupt_waiting_threads(self, found: Disagreement) -> None:
-        """Those whose collectives went ahead, and will never be met by the member that objects."""
-        # An operation counts itself as started and then looks for a disagreement. As in `_hear`.
-        started, runs = self.started, list(self._runs)
-        if started > found.position:
-            ends = [*(start for start, _ in runs[1:]), started]
-            waiting = {
-                thread
-                for (start, thread), end in zip(runs, ends, strict=False)
-                if start < started and end > found.position
-            }
-            interrupt(waiting - self.queued, found.text, found.ranks)
-            self._must_abort = True
+        def is_settled(block: bool = False) -> bool:
+            is_complete = exchange.collect(block)
+            while exchange.received:
+                if not (theirs := Claim(*exchange.received.popitem()[1])).agrees_with(own):
+                    self._failure.disagree(own, theirs)
+            return is_complete or bool(self._failure.cause)
 
-    def _hear(self, rank: int, uses: list[Any], promised: list[int]) -> None:
-        record = _Record({position: CollectiveUse(*use) for position, use in uses}, set(promised))
-        self._peers[rank] = record
-        for position in record.uses.keys() - self._own.uses.keys():
-            # An operation moves the position and then looks for a promise, without the lock. In
-            # the opposite order here, one of the two sees the other.
-            self.promised.add(position)
-            if position < self.position:
-                self._answer_late(position)
+        if wait_until(is_settled, _GLOO_SECONDS) or self._ask(None, own, is_settled, patience):
+            return
+        # Unlike polling, this wait notices a dead peer, has the group's timeout, and is watched.
+        while not is_settled(block=True):
+            pass
 
-    def _answer_late(self, position: int) -> None:
-        self.promised.discard(position)
-        if earlier := [thread for start, thread in self._runs if start <= position]:
-            frame = earlier[-1].frame() if position == self.position - 1 else None
-            self.add(position, CollectiveUse.of(earlier[-1], "", frame))
-        else:
-            self.add(position, UNKNOWN)
+    def _ask(
+        self, rank: int | None, own: Claim, is_known: Callable[[], bool], limit: float
+    ) -> bool:
+        """Have one member, or all, vouch for a claim. False if it is still open after `limit`."""
+        board = self._boards.setdefault(rank, Board(f"{self._failure.name}/{rank}", 1, None))
 
-    def _encode(self) -> str:
-        return json.dumps([self._build, sorted(self._own.uses.items()), sorted(self.promised)])
+        def is_settled() -> bool:
+            return is_known() or own not in board.open_claims or bool(self._failure.cause)
 
+        board.open_claims.add(own)
+        try:
+            self._messenger.add(board)
+            self._messenger.send(board)
+            wait_until(lambda: is_settled() or bool(self._messenger.failure), limit)
+            return is_settled()
+        finally:
+            board.open_claims.discard(own)
 
-UNKNOWN = CollectiveUse("", "", [], "", "", False, 0, [])
-"""Agrees with any other."""
-
-
-def _site(frame: FrameType) -> str:
-    """Without the folder, which may differ between hosts."""
-    while frame.f_back and not is_the_users(frame):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
-def _call_of_torch(frame: FrameType | None) -> FrameType | None:
-    """The function of `torch.distributed`, such as `all_reduce`, that a thread is in."""
-    while frame and frame.f_globals is not vars(dist.distributed_c10d):
-        frame = frame.f_back
-    return frame
+    def _vouch(self, claim: Claim) -> bool:
+        order = self._orders.get(claim.order) or self._pair(claim.rank)
+        if claim.rank != self._rank and (holder := order.vouch(claim)):
+            self._failure.disagree(
+                Claim(claim.order, claim.position, holder.number, self._rank), claim
+            )
+            return False
+        return True

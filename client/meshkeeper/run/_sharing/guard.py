@@ -1,293 +1,186 @@
-"""Stops a program whose use of a merged group would give wrong results.
+"""Starts the operations on the handles of one shared group, as separate groups would, or refuses.
 
-Two groups may be used in any order, but once they are one, all members must keep to one order.
-Threads break that, and one rank alone can't tell a race from an orderly hand-over. So whenever the
-using thread changes, members compare before the collective starts (see `comparison`).
+Separate groups may be used in any order, but a shared backend matches operations by their position.
+So before an operation that could be out of order starts, the members compare their handles.
 
-Different threads at one position are no proof yet: one rank may do in a thread what another does
-inline, and workers that take jobs from a queue take turns as they like. What tells them apart is
-that a hand-over waits for this collective, and a race doesn't. So the collective is held back:
-
-| the members' threads                                 | outcome                                  |
-| ---------------------------------------------------- | ---------------------------------------- |
-| are the same                                         | it starts                                |
-| differ, and neither has a twin on the other member   | it starts, unless another thread came    |
-| differ, and a twin exists                            | it is held, and fails if another comes   |
-| ... none comes, but the calls look like two streams  | it fails                                 |
-| ... none comes                                       | it starts, with one warning              |
+| operations          | members compare when                                             |
+| ------------------- | ---------------------------------------------------------------- |
+| collectives on NCCL | the thread changes: torch demands one order across groups anyway |
+| other collectives   | the handle changes                                               |
+| transfers on Gloo   | never, since each handle has tags of its own                     |
+| other transfers     | the handle changes between the two ranks, since NCCL has no tags |
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
 import threading
-import time
-import warnings
 from collections.abc import Callable
-from types import FrameType
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from meshkeeper_proto.errors import UnsafeSharingError, UnsafeSharingWarning
 from meshkeeper_proto.model.identity import Identity
-from meshkeeper_proto.model.text import printable
 
-from ..._arguments.call_sites import call_site
-from ..._torch import backends, groups
-from ..._torch.patches import operations, threads
+from ..._torch import groups, handles, pending, severing
+from ..._torch.autograd import on_autograd_thread
+from ..._torch.patches import failures, operations, traffic
 from ..._torch.patches.operations import IssuedOperation
-from ..._torch.patches.threads import ThreadLabel
-from .._advice import Origin, separating_rules
-from .comparison import UNKNOWN, CollectiveUse, Comparison, Disagreement
-from .messenger import Messenger
+from .._advice import Origin
+from .comparison import Comparison
+from .gloo_messages import TIMED_OUT
+from .group_failure import GroupFailure
+from .messenger import Messenger, wait_until
+from .order import Holder, Order, Run
 
-_HOLD_SECONDS = 2.0
-"""For which a collective waits for a rival thread that seems to be idle."""
-_PATIENCE_SECONDS = 10.0
-"""The same for a busy one, and for a peer's answer."""
-_BRIEF_SECONDS = 1.0
-_MAX_TRANSFERS = 4096
+_DRAIN_SECONDS = 1.0
+_TAGS = 1 << 31
+_TAG_STRIDE = 0x4F1BBCDD
+"""The golden section of `_TAGS`, whose multiples stay far apart however many there are."""
 
-_warned: set[tuple[str, frozenset[Origin]]] = set()
-"""Not kept by the guard, as a program may make and destroy the same groups in each step."""
+guards: dict[ProcessGroup, Guard] = {}
+"""By the shared group."""
 
 
 class Guard:
-    """Watches a shared group from its start, so that all members count the same collectives."""
+    """Follows a shared group from its start, so that all members count the same operations."""
 
     def __init__(
-        self, group: ProcessGroup, identity: Identity, build: int, messenger: Messenger
+        self,
+        group: ProcessGroup,
+        identity: Identity,
+        messenger: Messenger,
+        usual_timeout: float,
+        built: bool,
     ) -> None:
-        self._group, self._identity, self._messenger = group, identity, messenger
-        self._on_nccl = backends.has_nccl(identity.backend)
-        self._comparison = Comparison(group, build, self._on_nccl)
-        self._origins: frozenset[Origin] = frozenset()
-        self.merged = False
-        self._order = threading.Lock()
-        """Held while a collective gets its position, and is compared."""
-        self._thread: ThreadLabel | None = None
-        self._cleared: set[frozenset[str]] = set()
-        """Functions whose threads were held once, and turned out not to race."""
-        self._transfers: dict[IssuedOperation, ThreadLabel | None] = {}
-        operations.listen(group, self._before)
+        """Unless it was just `built` for a handle, the group itself is the first holder."""
+        self.group, self._messenger = group, messenger
+        self._only_gloo = severing.is_on_gloo(group)
+        self._has_gloo = bool(groups.gloo_backends_of(group))
+        self._communicates = group.size() > 1 and identity.backend != "fake"
+        self._timeout, self._usual_timeout = groups.get_timeout(group), usual_timeout
+        self._first = self._latest = Holder(0, self._timeout)
+        self.holders = {} if built else {group: self._first}
+        self._numbers = itertools.count(len(self.holders))
+        self._is_merged = False
+        """Whether it has ever had two holders. Members may destroy theirs at different times."""
+        self._failure = GroupFailure(group, identity, messenger)
+        self._comparison = Comparison(group, identity, messenger, self._failure, self._first)
+        self._set_gate(group, self._first)
 
-    def set_holders(self, count: int, new: Origin | None = None) -> None:
-        if new:
-            self._origins |= {new}
-        self.merged = count > 1 and self._group.size() > 1
-        if self.merged:
-            self._messenger.add(self._comparison)
+    def add_handle(
+        self, origin: Origin, description: str | None, timeout: float | None
+    ) -> ProcessGroup:
+        number = next(self._numbers)
+        self._failure.origins[number] = origin
+        handle = handles.create(self.group, number, description)
+        handles.register(handle, number)
+        self.holders[handle] = Holder(number) if number else self._first
+        self._set_gate(handle, self.holders[handle])
+        self.set_timeout(handle, timeout)
+        if number and self._communicates:
+            self._is_merged = True
+            self._comparison.open()
+            failures.explain_with(_explain)
+        return handle
+
+    def set_timeout(self, handle: ProcessGroup, seconds: float | None) -> None:
+        self.holders[handle].timeout = seconds
+        self.apply_timeouts()
+
+    def apply_timeouts(self) -> None:
+        """The backends get the longest. A collective on Gloo can have a shorter one of its own."""
+        asked = [holder.timeout for holder in self.holders.values()] or [None]
+        self._timeout = max(seconds or self._usual_timeout for seconds in asked)
+        groups.set_timeout(self.group, self._timeout)
 
     def close(self) -> None:
-        operations.forget(self._group, self._before)
-        self._messenger.remove(self._comparison)
+        del guards[self.group]
+        operations.set_gate(self.group, None)
+        self.holders.clear()  # Their gates lead back here, which would keep them alive.
+        self._comparison.close()
 
-    def check(self) -> None:
-        """Raise if the members have disagreed."""
-        if found := self._comparison.disagreement:
-            raise UnsafeSharingError(found.text, ranks=found.ranks)
-
-    def _before(self, operation: IssuedOperation) -> None:
-        comparison, thread = self._comparison, threads.current()
-        if comparison.disagreement:
-            self.check()
-        if operation.tag is not None:
-            self._before_transfer(operation, thread)
+    def explain(self, error: BaseException | None) -> None:
+        """An operation has failed, perhaps on this group. Raise the reason, if it is sharing."""
+        if not self._is_merged:
             return
-        if not self._order.acquire(blocking=False):
-            self._queue(thread)
+        self._messenger.flush()
+        # After a timeout Gloo closes the connections, which separate groups would have survived.
+        if TIMED_OUT in str(error) and traffic.has_broken(self.group):
+            self._failure.lose(self._latest, "timed out")
+        self._failure.check(self._latest)
+
+    def before_abort(self, handle: ProcessGroup) -> None:
+        if self._is_merged and len(self.holders) > 1 and not self._only_gloo:  # Gloo ignores it.
+            order, holder = self._comparison.device, self.holders[handle]
+            is_busy = not wait_until(lambda: not pending.on_nccl(), _DRAIN_SECONDS)
+            self._failure.lose(holder, "was aborted", order.name, order.started - is_busy)
+
+    def _set_gate(self, group: ProcessGroup, holder: Holder) -> None:
+        if self._communicates:
+            operations.set_gate(group, functools.partial(self._start, holder))
+
+    def _start(
+        self, holder: Holder, operation: IssuedOperation, on_cpu: bool, start: Callable[..., Any]
+    ) -> Any:
+        if self._failure.cause:
+            self._failure.check(holder)
+        self._latest = holder
+        on_gloo = self._only_gloo or (on_cpu and self._has_gloo)
+        if operation.timeout is not None and self._is_merged:
+            return self._comparison.messages.monitored_barrier(holder.number, operation.timeout)
         try:
-            position = comparison.position
-            if thread is not self._thread and thread is not None:
-                self._change_thread(position, thread, operation.kind)
+            if operation.tag is None:
+                order = self._comparison.gloo if on_gloo else self._comparison.device
+                if on_gloo and holder.timeout and holder.timeout < self._timeout:
+                    start = functools.partial(start, timeout=round(holder.timeout * 1000))
+            elif on_gloo and holder.number and operation.tag >= 0:  # torch refuses a negative one.
+                return start(tag=(operation.tag + holder.number * _TAG_STRIDE) % _TAGS)
+            elif on_gloo or not (pair := self._comparison.transfers_with(operation.peer)):
+                return start()
             else:
-                comparison.position = position + 1
-                if position in comparison.promised:
-                    self._keep_promise(position, thread, operation.kind)
-            comparison.started = position + 1
-        finally:
-            self._order.release()
-        if comparison.disagreement:
-            self.check()
+                order = pair
+            with order.lock:
+                return self._start_in_order(order, holder, operation.kind, start)
+        except RuntimeError as error:
+            self.explain(error)
+            raise
 
-    def _queue(self, thread: ThreadLabel | None) -> None:
-        self._comparison.queued.add(thread)
+    def _start_in_order(
+        self, order: Order, holder: Holder, kind: str, start: Callable[..., Any]
+    ) -> Any:
+        position, last, must_compare = order.position, order.runs[-1], False
+        thread = last.thread and _acting_thread()
+        if holder is not last.holder or thread is not last.thread:
+            order.runs.append(Run(position, holder, thread))
+            must_compare = self._is_merged and (thread is None or thread is not last.thread)
+        order.position = position + 1
+        if must_compare or position in order.promises:
+            self._comparison.compare(order, position, holder, kind, must_compare)
+            self._failure.check(holder)
+        # In this order, either this operation sees a failure, or the failure sees the operation.
+        order.started = position + 1
+        if self._failure.cause:
+            self._failure.check(holder)
         try:
-            self._comparison.wake()
-            self._order.acquire()
-        finally:
-            self._comparison.queued.discard(thread)
-        if self._comparison.disagreement:
-            self._order.release()
-            self.check()
-
-    def _change_thread(self, position: int, thread: ThreadLabel, kind: str) -> None:
-        comparison, previous, self._thread = self._comparison, self._thread, thread
-        # Starting on the main thread is no change: a member that starts on another will ask.
-        asks = self.merged and bool(previous or thread.ancestors)
-        with comparison.changed:
-            comparison.note_change(position, thread)
-            comparison.position = position + 1
-            if asks or position in comparison.promised:
-                self._compare(position, thread, kind)
-        if asks and previous:
-            self._let_start(previous)
-
-    def _keep_promise(self, position: int, thread: ThreadLabel | None, kind: str) -> None:
-        with self._comparison.changed:
-            if thread:
-                self._compare(position, thread, kind)
-            else:
-                self._comparison.add(position, UNKNOWN)
-                self._messenger.send(self._comparison)
-
-    def _let_start(self, previous: ThreadLabel) -> None:
-        """The previous thread may have been compared, and not have reached the backend yet."""
-        began = time.monotonic()
-        while previous not in self._comparison.queued:
-            frame = previous.frame() if previous.ident != threading.get_ident() else None
-            while frame and frame.f_globals is not vars(operations):
-                frame = frame.f_back
-            if frame is None:
-                return
-            # NCCL's first collective gets its place only after it has connected, however slowly.
-            connects = self._on_nccl and self._is_own_collective(frame)
-            if time.monotonic() - began > (
-                groups.get_timeout(self._group) if connects else _BRIEF_SECONDS
-            ):
-                return
-            time.sleep(0.0005)
-
-    def _is_own_collective(self, kernel: FrameType) -> bool:
-        names = kernel.f_locals
-        is_collective = "operation" in names and not names["operation"].is_transfer
-        return is_collective and self._before in names["listeners"]
-
-    def _compare(self, position: int, thread: ThreadLabel, kind: str) -> None:
-        comparison, messenger = self._comparison, self._messenger
-        mine = CollectiveUse.of(thread, kind, sys._getframe())
-        comparison.add(position, mine)
-        messenger.send(comparison)
-        # A peer that is dead or frozen is torch's to report, so the collective goes ahead.
-        patience = max(_PATIENCE_SECONDS, 3 * messenger.interval)
-        deadline = time.monotonic() + min(patience, groups.get_timeout(self._group) / 2)
-        self._wait(lambda: messenger.failure or not comparison.silent_peers(position), deadline)
-        if messenger.failure and comparison.silent_peers(position):
-            self._warn_once(
-                "unguarded",
-                f"{self._identity} changed threads at {mine.site}, and its members can't compare "
-                f"their order, because {messenger.failure}.",
-            )
-        for rank, theirs in comparison.peers_uses(position).items():
-            if theirs == UNKNOWN:
-                continue
-            uses = {comparison.rank: mine, rank: theirs}
-            clash = theirs.kind not in ("", kind)
-            differ = theirs.thread != mine.thread or mine.is_crossed_with(theirs)
-            if clash or (differ and self._races(thread, uses, deadline)):
-                self._fail(position, uses)
-
-    def _races(self, thread: ThreadLabel, uses: dict[int, CollectiveUse], deadline: float) -> bool:
-        """Whether two members' different threads are a race, and no hand-over."""
-        mine, theirs = uses.values()
-        contested = theirs.function in mine.rivals, mine.function in theirs.rivals
-        if not any(contested):
-            if mine.is_crossed_with(theirs):
-                self._warn_of_threads(uses)
-            return self._rival_came()
-        elsewhere = bool(theirs.site) and theirs.site != mine.site
-        # An asynchronous call returns at once, so a thread that waits for it proves nothing.
-        if mine.is_async and (elsewhere or all(contested) or mine.function == theirs.function):
-            return True
-        functions = frozenset([mine.function, theirs.function])
-        if functions in self._cleared:
-            return self._rival_came()
-
-        def twin_is_busy() -> bool:
-            others = (other for other in threads.alive() if other is not thread)
-            return any(other.function == theirs.function and other.is_busy() for other in others)
-
-        self._wait(self._rival_came, min(time.monotonic() + _HOLD_SECONDS, deadline))
-        while twin_is_busy() and not self._rival_came() and time.monotonic() < deadline:
-            self._wait(self._rival_came, min(time.monotonic() + _HOLD_SECONDS, deadline))
-        if self._rival_came() or (elsewhere and twin_is_busy()):
-            return True
-        self._cleared.add(functions)
-        self._warn_of_threads(uses)
-        return False
-
-    def _warn_of_threads(self, uses: dict[int, CollectiveUse]) -> None:
-        self._warn_once(
-            "threads",
-            f"members use {self._identity} from different threads:\n{_listed(uses)}"
-            "That is right only if the threads work on the same thing.",
-        )
-
-    def _rival_came(self) -> bool:
-        return bool(self._comparison.queued - {None})
-
-    def _wait(self, done: Callable[[], object], deadline: float) -> None:
-        comparison = self._comparison
-        comparison.changed.wait_for(
-            lambda: comparison.disagreement or done(), deadline - time.monotonic()
-        )
-        self.check()
-
-    def _fail(self, position: int, uses: dict[int, CollectiveUse]) -> None:
-        comparison = self._comparison
-        text = (
-            f"threads use {self._identity} in an order on which its members disagree, so the "
-            f"group was shut down. Its collective number {position + 1} is:\n"
-            f"{_listed(uses)}{self._advice()}"
-        )
-        comparison.disagreement = Disagreement(text, sorted(uses), position)
-        comparison.changed.release()  # The messenger needs it to tell the peers.
-        try:
-            self._messenger.flush(_BRIEF_SECONDS)
-            comparison.break_group()
-        finally:
-            comparison.changed.acquire()
-        self.check()
-
-    def _before_transfer(self, operation: IssuedOperation, thread: ThreadLabel | None) -> None:
-        """Messages between two ranks with one tag are matched by their order alone."""
-        if self._identity.backend != "gloo":  # NCCL ignores tags.
-            operation = operation._replace(tag=0)
-        seen = self._transfers
-        if operation.kind == "recv" and operation.peer is None:
-            alike = [one for one in list(seen) if (one.kind, one.tag) == ("recv", operation.tag)]
-        else:
-            alike = [one for one in (operation, operation._replace(peer=None)) if one in seen]
-        if alike and self.merged and ("transfers", self._origins) not in _warned:
-            threaded = thread is not None and seen.get(alike[0]) not in (thread, None)
-            if threaded or any(origin.hand_made for origin in self._origins):
-                self._warn_once(
-                    "transfers",
-                    f"the {operation.kind} at {call_site()} has the peer and tag of an earlier one "
-                    f"on {self._identity}. If they are meant for different groups, and the peer "
-                    "takes them in another order, their messages are swapped.",
-                )
-        if len(seen) >= _MAX_TRANSFERS:
-            seen.clear()
-        seen[operation] = thread
-
-    def _warn_once(self, topic: str, text: str) -> None:
-        if (topic, self._origins) not in _warned:
-            _warned.add((topic, self._origins))
-            warnings.warn(f"{text}\n{self._advice()}", UnsafeSharingWarning, stacklevel=1)
-
-    def _advice(self) -> str:
-        origins = sorted(self._origins, key=lambda origin: origin.site)
-        sites = "".join(f"  {printable(site)}\n" for site in dict.fromkeys(o.site for o in origins))
-        default = "  the default group\n" * (self._group is groups.default_group())
-        return (
-            f"Sharing made one group of:\n{default}{sites}"
-            f"To keep them apart, pass a file with these lines to --rules:\n"
-            f"{separating_rules(origins)}"
-        ).rstrip()
+            return start()
+        except Exception:  # The backend has refused it, so it takes no position there.
+            order.position = order.started = position
+            raise
 
 
-def _listed(uses: dict[int, CollectiveUse]) -> str:
-    return "".join(
-        f"  on rank {rank}, {printable(str(uses[rank]), 600)}\n" for rank in sorted(uses)
-    )
+def guard_of(handle: ProcessGroup) -> Guard | None:
+    guard = guards.get(handles.shared_group(handle))
+    return guard if guard and handle in guard.holders else None
+
+
+def _explain() -> None:
+    for guard in list(guards.values()):
+        guard.explain(sys.exc_info()[1])
+
+
+def _acting_thread() -> threading.Thread:
+    """Autograd's threads run a backward pass for a thread that waits, as a rule the main one."""
+    return threading.main_thread() if on_autograd_thread() else threading.current_thread()

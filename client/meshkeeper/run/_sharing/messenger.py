@@ -1,35 +1,38 @@
 """Carries the guards' messages between ranks, through the default group's store.
 
 A rank that is blocked in a collective must still answer its peers, and a store whose host is frozen
-must not block a caller. So one thread in each process does all of this, and only ever polls. It
-reads a counter for each merged group, which a peer raises when it has written something.
+must not block a caller. So one thread in each process does all of this, and only ever polls. Each
+correspondent has a counter in the store, which any rank raises when it has written something.
 """
 
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store
+
+from ..._torch import groups
 
 _SHORTEST_INTERVAL = 0.1
 _POLLS_PER_SECOND = 2000
 """Of all ranks together, while nothing happens. It bounds the load on the store."""
 _LONGEST_FAREWELL = 0.3
+_FLUSH_SECONDS = 1.0
+_LONGEST_NAP = 0.005
 _CLOSED = "closed"
 
 
 class Correspondent(Protocol):
     name: str
+    """The key of its counter."""
 
-    def exchange(self, store: Store) -> Sequence[int]:
-        """Read the peers' messages and write its own. Returns the ranks that have news."""
-
-    def wake(self) -> None: ...
+    def exchange(self, store: Store, count: int) -> None:
+        """Read the peers' messages, and write its own."""
 
 
 class Messenger:
@@ -37,127 +40,92 @@ class Messenger:
         self.interval = max(_SHORTEST_INTERVAL, world_size / _POLLS_PER_SECOND)
         self.failure = ""
         """Why no more messages can be carried, if so."""
-        self._store: Store | None = store
-        self._prefix = prefix
-        self._rank = rank
         self._correspondents: dict[str, Correspondent] = {}
         self._due: set[str] = set()
-        self._added: set[str] = set()
-        self._rounds = 0
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._pid = os.getpid()
+        self._polls = 0
+        self._builds: Counter[str] = Counter()
+        self._hurry = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(store, prefix, rank), name="meshkeeper-guard", daemon=True
+        )
+        self._first_to_add = threading.Lock()
 
-    def add(self, correspondent: Correspondent) -> None:
-        with self._changed:
-            if self._correspondents.get(correspondent.name) is correspondent:
-                return
-            self._correspondents[correspondent.name] = correspondent
-            self._added.add(correspondent.name)
-            self._changed.notify_all()
-            if self._thread is None and not self.failure:
-                self._thread = threading.Thread(
-                    target=self._run, name="meshkeeper-guard", daemon=True
-                )
-                self._thread.start()
+    def unused_name(self, tag: str) -> str:
+        """A group that is built again must not find its predecessor's keys."""
+        self._builds[tag] += 1
+        return f"{tag}/{self._builds[tag]}"
 
-    def remove(self, correspondent: Correspondent) -> None:
-        with self._changed:
+    def add(self, *correspondents: Correspondent) -> None:
+        self._correspondents.update({one.name: one for one in correspondents})
+        if self._first_to_add.acquire(blocking=False):
+            self._thread.start()
+
+    def remove(self, *correspondents: Correspondent) -> None:
+        for correspondent in correspondents:
             self._correspondents.pop(correspondent.name, None)
 
     def send(self, correspondent: Correspondent) -> None:
         """Have it exchange its messages at once."""
-        with self._changed:
-            self._due.add(correspondent.name)
-            self._changed.notify_all()
+        self._due.add(correspondent.name)
+        self._hurry.set()
 
-    def flush(self, timeout: float) -> None:
-        """Have all exchange their messages, and wait for that."""
-        with self._changed:
-            if self._correspondents:
-                self._due.update(self._correspondents)
-                self._changed.notify_all()
-                last = self._rounds + 2  # One may be under way.
-                self._changed.wait_for(lambda: self.failure or self._rounds >= last, timeout)
+    def flush(self) -> None:
+        """Wait briefly for a whole poll that starts after this call."""
+        last = self._polls + 2  # One may be under way.
+
+        def is_flushed() -> bool:
+            self._hurry.set()
+            return self._polls >= last or not self._thread.is_alive()
+
+        wait_until(is_flushed, _FLUSH_SECONDS)
 
     def close(self) -> None:
-        if os.getpid() != self._pid:  # A forked child has no thread, and maybe a locked lock.
-            return
-        self._stop("this rank has left the job")
-        if self._thread:
-            self._thread.join(1 + _LONGEST_FAREWELL)
-        self._store = None
+        self.failure = self.failure or "this rank has left the job"
+        if self._thread.is_alive():  # In a forked child it isn't.
+            self._hurry.set()
+            self._thread.join(_FLUSH_SECONDS + _LONGEST_FAREWELL)
 
-    def _run(self) -> None:
-        assert self._store
-        base = _innermost(self._store)
+    def _run(self, default: Store, prefix: str, rank: int) -> None:
         try:
             # A connection serves one call at a time, and a build may wait on torch's for long.
-            own = self._store.clone() if isinstance(base, TCPStore) else self._store  # type: ignore[attr-defined]
-            store = PrefixStore(self._prefix, own)
+            own = default.clone() if groups.is_over_tcp(default) else default  # type: ignore[attr-defined]
+            store = PrefixStore(prefix, own)
             self._poll(store)
-            agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            if self._rank == 0 and isinstance(base, TCPStore) and not agents:
+            if rank == 0 and groups.is_hosted_by_rank_0(default):
                 # The store ends with this rank, and torch prints a stack to whoever polls it then.
                 store.set(_CLOSED, "1")
                 time.sleep(min(2 * self.interval, _LONGEST_FAREWELL))
         except Exception as error:  # Callers must not wait for a thread that is gone.
-            self._stop(f"the store failed: {str(error).partition(chr(10))[0]}")
+            self.failure = self.failure or f"the store failed: {str(error).partition(chr(10))[0]}"
 
     def _poll(self, store: Store) -> None:
         store.add(_CLOSED, 0)
-        heard: dict[str, bytes] = {}
+        counts: dict[str, int] = {}
         last_news = -math.inf
-        while True:
-            with self._changed:
-                self._rounds += 1
-                self._changed.notify_all()
-                quiet = time.monotonic() - last_news
-                self._changed.wait_for(
-                    lambda: self._due or self._added or self.failure, self.pause(quiet)
-                )
-                if self.failure:
-                    return
-                due, added = self._due, self._added
-                self._due, self._added = set(), set()
-                correspondents = dict(self._correspondents)
-            if not correspondents:
-                continue
-            for name in correspondents.keys() - heard.keys():
-                store.add(f"{name}/news/{self._rank}", 0)  # Reading a missing key would block.
-            keys = [f"{name}/news/{self._rank}" for name in correspondents]
-            closed, *counts = store.multi_get([_CLOSED, *keys])
-            before, heard = heard, dict(zip(correspondents, counts, strict=True))
-            for name, correspondent in correspondents.items():
-                # Adding is no news: a set-up that merges many groups would be polled throughout.
-                if is_news := name in due or heard[name] != before.get(name, b"0"):
+        while not self.failure:
+            self._hurry.clear()
+            due = {self._due.pop() for _ in range(len(self._due))}
+            correspondents = self._correspondents.copy()
+            for name in correspondents.keys() - counts.keys():
+                store.add(name, 0)  # Reading a missing key would block.
+            closed, *values = store.multi_get([_CLOSED, *correspondents])
+            before, counts = counts, dict(zip(correspondents, map(int, values), strict=True))
+            for name in correspondents:  # A variable would keep the last one's group connected.
+                if name in due or counts[name] != before.get(name, 0):
                     last_news = time.monotonic()
-                if is_news or name in added:
-                    for rank in correspondent.exchange(store):
-                        store.add(f"{name}/news/{rank}", 1)
+                    correspondents[name].exchange(store, counts[name])
+            self._polls += 1
             if closed != b"0":
-                self._stop("rank 0, which hosts the store, has left")
-
-    def pause(self, quiet: float) -> float:
-        """How long to wait before the next poll, after `quiet` seconds without news."""
-        return min(max(quiet / 4, self.interval / 100), self.interval)
-
-    def _stop(self, reason: str) -> None:
-        with self._changed:
-            self.failure = self.failure or reason
-            self._changed.notify_all()
-            correspondents = list(self._correspondents.values())
-        for correspondent in correspondents:
-            correspondent.wake()
+                self.failure = "rank 0, which hosts the store, has left"
+            elif not self.failure:
+                quiet = time.monotonic() - last_news  # An answer is likely to follow news.
+                self._hurry.wait(min(max(quiet / 4, self.interval / 100), self.interval))
 
 
-def read(store: Store, keys: Sequence[str]) -> dict[str, bytes]:
-    """Those of the keys that exist. It doesn't wait for the others."""
-    present = list(keys) if store.check(list(keys)) else [key for key in keys if store.check([key])]
-    return dict(zip(present, store.multi_get(present), strict=True)) if present else {}
-
-
-def _innermost(store: Store) -> Store:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store
+def wait_until(done: Callable[[], object], limit: float) -> bool:
+    began = time.monotonic()
+    while not done():
+        if (waited := time.monotonic() - began) > limit:
+            return False
+        time.sleep(min(waited / 4, _LONGEST_NAP))
+    return True

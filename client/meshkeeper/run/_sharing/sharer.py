@@ -1,9 +1,11 @@
-"""Answers each intercepted request with a shared group, under `--share`."""
+"""Answers each intercepted request with a handle on a shared group, under `--share`."""
 
 from __future__ import annotations
 
+import atexit
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
@@ -12,14 +14,16 @@ from torch.distributed import ProcessGroup
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS
 
-from ..._torch import devices
+from ..._torch import devices, groups, handles
+from ..._torch.patches import handle_controls, handle_names, traffic
 from ..._torch.patches.interception import GroupRequest, World
 from .. import _child_processes
 from .._advice import Origin
 from .._audit.auditor import Auditor
 from .._audit.report import AuditReport
 from .._rules import Rule
-from .guards import Guards
+from .guard import Guard, guard_of, guards
+from .messenger import Messenger
 
 if TYPE_CHECKING:
     from ...client import MeshClient
@@ -35,8 +39,8 @@ class Sharer(Auditor):
         super().__init__(rules, report)
         self._job, self._launched = job, launched
         self._client: MeshClient | None = None
-        self._guards: Guards | None = None
-        self._holds: dict[ProcessGroup, int] = {}
+        self._messenger: Messenger | None = None
+        self._timeout = 0.0
 
     @property
     def answers(self) -> bool:
@@ -71,54 +75,69 @@ class Sharer(Auditor):
         membership = process.current().membership
         assert membership
         assert membership.session.joined
-        assert dist.group.WORLD
-        self._guards = Guards(membership.session.joined.generation)
-        self._guards.add(dist.group.WORLD, world.identity)
+        default = dist.group.WORLD
+        assert default
+        # The store may outlive a launch, so keys start with the id of the generation.
+        prefix = f"meshkeeper/guard/{membership.session.joined.generation}"
+        self._messenger = Messenger(groups.default_store(), prefix, world.rank, size)
+        # A thread that comes back from the store while the interpreter exits would abort it.
+        atexit.register(self._messenger.close)
+        handle_names.install()
+        handle_controls.install(guard_of)
+        self._timeout = world.timeout
+        guards[default] = Guard(default, world.identity, self._messenger, self._timeout, False)
 
     def end(self) -> None:
         super().end()
-        self._holds.clear()
-        guards, self._guards = self._guards, None
+        messenger, self._messenger = self._messenger, None
+        if messenger:
+            atexit.unregister(messenger.close)
+            messenger.close()
+        for guard in list(guards.values()):
+            guard.close()
         client, self._client = self._client, None
-        if guards:
-            guards.close()
         if client:
             _child_processes.announce(self._job, joined=False)
             client.close()
 
     def release(self, group: ProcessGroup) -> bool:
-        if not self._client or not self._guards or group not in self._holds:
+        guard = guards.get(handles.shared_group(group))
+        if not self._client or not guard:
             return super().release(group)
-        self._holds[group] -= 1
-        self._guards.set_holders(group, self._holders(group))
-        if not self._holds[group]:
-            del self._holds[group]
-            super().release(group)
-        try:
-            self._client.release(group)
-        except MeshkeeperError:  # In a late exit handler, the process has already left its job.
-            return group in self._holds or group is dist.group.WORLD
+        if group is guard.group:  # The script has found it in torch's tables. Its handles follow.
+            return True
+        handles.unregister(group)
+        del guard.holders[group]
+        if not handles.registered(guard.group):
+            super().release(guard.group)
+        # In a late exit handler, the process has already left its job.
+        with suppress(MeshkeeperError):
+            self._client.release(guard.group)
+        if groups.is_registered(guard.group):
+            guard.apply_timeouts()
+        else:
+            guard.close()
         return True
 
     def _obtain(
         self, request: GroupRequest, origin: Origin, stock: Callable[[], ProcessGroup]
     ) -> tuple[ProcessGroup, bool]:
-        if not self._client or not self._guards:
+        if not self._client or not self._messenger:
             return super()._obtain(request, origin, stock)
+        timeout = request.timeout and min(request.timeout.total_seconds(), MAX_TIMEOUT_SECONDS)
+        existing = groups.registered()
         group = self._client.new_group(
             request.identity.ranks.sequence(),
             request.backend,
-            min(request.timeout.total_seconds(), MAX_TIMEOUT_SECONDS) if request.timeout else None,
+            timeout or None,
             request.options,
             request.identity.lane or None,
             sort_ranks=False,
             group_desc=request.group_desc,
         )
-        built = group not in self._holds and group is not dist.group.WORLD
-        self._holds[group] = self._holds.get(group, 0) + 1
-        self._guards.add(group, request.identity)
-        self._guards.set_holders(group, self._holders(group), origin)
-        return group, built
-
-    def _holders(self, group: ProcessGroup) -> int:
-        return self._holds[group] + (group is dist.group.WORLD)
+        built = group not in existing
+        # A recovery could keep the group only by counting its traffic, and that misses handles.
+        traffic.forget(group)
+        if group not in guards:
+            guards[group] = Guard(group, request.identity, self._messenger, self._timeout, built)
+        return guards[group].add_handle(origin, request.group_desc, timeout or None), built
