@@ -37,3 +37,5 @@ MAX_ANSWER_BYTES = 32 << 20
 # A query is any request but a worker's, `apply` and `import`. It only names things.
 MAX_QUERY_BYTES = 64 << 10
 MAX_ARCHIVE_BYTES = 1 << 30
+# The coordinator answers a node's call after this long, even if it has nothing new to say.
+ATTEND_SECONDS = 30.0

@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import meshkeeper_proto.v1.nodes_pb2
 import sys
 import typing
 
@@ -2035,6 +2036,9 @@ class JobSummary(google.protobuf.message.Message):
     CULPRIT_RANKS_FIELD_NUMBER: builtins.int
     CULPRIT_FIELD_NUMBER: builtins.int
     VERDICT_SECONDS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    SPARE_NODES_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"idle", "joining", "running", "degraded" (some workers are gone) or "recovering"."""
@@ -2058,6 +2062,12 @@ class JobSummary(google.protobuf.message.Message):
     """It is idle, and its last run ended with an exception, a lost worker or a hang."""
     verdict_seconds: builtins.float
     """Diagnosis's `seconds`."""
+    nodes: builtins.int
+    """Of a job under `meshkeeper launch`: the nodes with a rank, those without, and how often its
+    latest launch has restarted all workers.
+    """
+    spare_nodes: builtins.int
+    restarts: builtins.int
     @property
     def culprit_ranks(self) -> global___RankList:
         """As in Diagnosis, also for a job that has ended."""
@@ -2086,9 +2096,12 @@ class JobSummary(google.protobuf.message.Message):
         culprit_ranks: global___RankList | None = ...,
         culprit: global___Culprit | None = ...,
         verdict_seconds: builtins.float = ...,
+        nodes: builtins.int = ...,
+        spare_nodes: builtins.int = ...,
+        restarts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["culprit", b"culprit", "culprit_ranks", b"culprit_ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_at", b"active_at", "culprit", b"culprit", "culprit_ranks", b"culprit_ranks", "failed", b"failed", "generation", b"generation", "groups_connected", b"groups_connected", "groups_live", b"groups_live", "launch_size", b"launch_size", "meshes", b"meshes", "name", b"name", "requests_waiting", b"requests_waiting", "spares", b"spares", "state", b"state", "verdict", b"verdict", "verdict_seconds", b"verdict_seconds", "workers_connected", b"workers_connected", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_at", b"active_at", "culprit", b"culprit", "culprit_ranks", b"culprit_ranks", "failed", b"failed", "generation", b"generation", "groups_connected", b"groups_connected", "groups_live", b"groups_live", "launch_size", b"launch_size", "meshes", b"meshes", "name", b"name", "nodes", b"nodes", "requests_waiting", b"requests_waiting", "restarts", b"restarts", "spare_nodes", b"spare_nodes", "spares", b"spares", "state", b"state", "verdict", b"verdict", "verdict_seconds", b"verdict_seconds", "workers_connected", b"workers_connected", "world_size", b"world_size"]) -> None: ...
 
 global___JobSummary = JobSummary
 
@@ -2347,6 +2360,7 @@ class JobDescription(google.protobuf.message.Message):
     RECOVERY_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     WATCHED_MESHES_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     recovery: builtins.str
     """How far a recovery has come; empty when there is none."""
     @property
@@ -2371,6 +2385,8 @@ class JobDescription(google.protobuf.message.Message):
     def watched_meshes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mesh]:
         """The device meshes that the running generation has made without a MeshClient."""
 
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshkeeper_proto.v1.nodes_pb2.NodeSummary]: ...
     def __init__(
         self,
         *,
@@ -2383,9 +2399,10 @@ class JobDescription(google.protobuf.message.Message):
         recovery: builtins.str = ...,
         links: collections.abc.Iterable[global___LinkSummary] | None = ...,
         watched_meshes: collections.abc.Iterable[global___Mesh] | None = ...,
+        nodes: collections.abc.Iterable[meshkeeper_proto.v1.nodes_pb2.NodeSummary] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits", "watched_meshes", b"watched_meshes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "nodes", b"nodes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits", "watched_meshes", b"watched_meshes"]) -> None: ...
 
 global___JobDescription = JobDescription
 

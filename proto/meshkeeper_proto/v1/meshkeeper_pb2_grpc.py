@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from meshkeeper_proto.v1 import meshkeeper_pb2 as meshkeeper__proto_dot_v1_dot_meshkeeper__pb2
+from meshkeeper_proto.v1 import nodes_pb2 as meshkeeper__proto_dot_v1_dot_nodes__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -38,6 +39,11 @@ class CoordinatorStub(object):
                 '/meshkeeper.v1.Coordinator/Work',
                 request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerBatch.SerializeToString,
                 response_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.CoordinatorBatch.FromString,
+                _registered_method=True)
+        self.Attend = channel.unary_unary(
+                '/meshkeeper.v1.Coordinator/Attend',
+                request_serializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.NodeState.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.Orders.FromString,
                 _registered_method=True)
         self.Apply = channel.unary_unary(
                 '/meshkeeper.v1.Coordinator/Apply',
@@ -114,6 +120,11 @@ class CoordinatorStub(object):
                 request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.EvictRequest.SerializeToString,
                 response_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerSummary.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/meshkeeper.v1.Coordinator/Drain',
+                request_serializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.DrainRequest.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.NodePage.FromString,
+                _registered_method=True)
         self.Export = channel.unary_stream(
                 '/meshkeeper.v1.Coordinator/Export',
                 request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.ExportRequest.SerializeToString,
@@ -131,6 +142,13 @@ class CoordinatorServicer(object):
 
     def Work(self, request_iterator, context):
         """Carries any number of workers, each introduced by a Hello.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Attend(self, request, context):
+        """A node's agent always has one such call open. That is how the coordinator knows that it runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -233,6 +251,13 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Tells a job's nodes on a host to leave. Returns those that haven't yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Export(self, request, context):
         """All durable state, as the consecutive pieces of one archive.
         """
@@ -253,6 +278,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Work,
                     request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerBatch.FromString,
                     response_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.CoordinatorBatch.SerializeToString,
+            ),
+            'Attend': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attend,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.NodeState.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.Orders.SerializeToString,
             ),
             'Apply': grpc.unary_unary_rpc_method_handler(
                     servicer.Apply,
@@ -329,6 +359,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.EvictRequest.FromString,
                     response_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerSummary.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.DrainRequest.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_nodes__pb2.NodePage.SerializeToString,
+            ),
             'Export': grpc.unary_stream_rpc_method_handler(
                     servicer.Export,
                     request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.ExportRequest.FromString,
@@ -367,6 +402,33 @@ class Coordinator(object):
             '/meshkeeper.v1.Coordinator/Work',
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerBatch.SerializeToString,
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.CoordinatorBatch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/Attend',
+            meshkeeper__proto_dot_v1_dot_nodes__pb2.NodeState.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_nodes__pb2.Orders.FromString,
             options,
             channel_credentials,
             insecure,
@@ -772,6 +834,33 @@ class Coordinator(object):
             '/meshkeeper.v1.Coordinator/Evict',
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.EvictRequest.SerializeToString,
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.WorkerSummary.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/Drain',
+            meshkeeper__proto_dot_v1_dot_nodes__pb2.DrainRequest.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_nodes__pb2.NodePage.FromString,
             options,
             channel_credentials,
             insecure,

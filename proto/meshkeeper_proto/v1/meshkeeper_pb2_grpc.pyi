@@ -12,6 +12,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import meshkeeper_proto.v1.meshkeeper_pb2
+import meshkeeper_proto.v1.nodes_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -28,6 +29,12 @@ class CoordinatorStub:
         meshkeeper_proto.v1.meshkeeper_pb2.CoordinatorBatch,
     ]
     """Carries any number of workers, each introduced by a Hello."""
+
+    Attend: grpc.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.nodes_pb2.NodeState,
+        meshkeeper_proto.v1.nodes_pb2.Orders,
+    ]
+    """A node's agent always has one such call open. That is how the coordinator knows that it runs."""
 
     Apply: grpc.UnaryUnaryMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.ApplyRequest,
@@ -111,6 +118,12 @@ class CoordinatorStub:
     ]
     """Makes a rank of a running job count as lost."""
 
+    Drain: grpc.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.nodes_pb2.DrainRequest,
+        meshkeeper_proto.v1.nodes_pb2.NodePage,
+    ]
+    """Tells a job's nodes on a host to leave. Returns those that haven't yet."""
+
     Export: grpc.UnaryStreamMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.ExportRequest,
         meshkeeper_proto.v1.meshkeeper_pb2.ArchivePiece,
@@ -128,6 +141,12 @@ class CoordinatorAsyncStub:
         meshkeeper_proto.v1.meshkeeper_pb2.CoordinatorBatch,
     ]
     """Carries any number of workers, each introduced by a Hello."""
+
+    Attend: grpc.aio.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.nodes_pb2.NodeState,
+        meshkeeper_proto.v1.nodes_pb2.Orders,
+    ]
+    """A node's agent always has one such call open. That is how the coordinator knows that it runs."""
 
     Apply: grpc.aio.UnaryUnaryMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.ApplyRequest,
@@ -211,6 +230,12 @@ class CoordinatorAsyncStub:
     ]
     """Makes a rank of a running job count as lost."""
 
+    Drain: grpc.aio.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.nodes_pb2.DrainRequest,
+        meshkeeper_proto.v1.nodes_pb2.NodePage,
+    ]
+    """Tells a job's nodes on a host to leave. Returns those that haven't yet."""
+
     Export: grpc.aio.UnaryStreamMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.ExportRequest,
         meshkeeper_proto.v1.meshkeeper_pb2.ArchivePiece,
@@ -230,6 +255,14 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[meshkeeper_proto.v1.meshkeeper_pb2.CoordinatorBatch], collections.abc.AsyncIterator[meshkeeper_proto.v1.meshkeeper_pb2.CoordinatorBatch]]:
         """Carries any number of workers, each introduced by a Hello."""
+
+    @abc.abstractmethod
+    def Attend(
+        self,
+        request: meshkeeper_proto.v1.nodes_pb2.NodeState,
+        context: _ServicerContext,
+    ) -> typing.Union[meshkeeper_proto.v1.nodes_pb2.Orders, collections.abc.Awaitable[meshkeeper_proto.v1.nodes_pb2.Orders]]:
+        """A node's agent always has one such call open. That is how the coordinator knows that it runs."""
 
     @abc.abstractmethod
     def Apply(
@@ -342,6 +375,14 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[meshkeeper_proto.v1.meshkeeper_pb2.WorkerSummary, collections.abc.Awaitable[meshkeeper_proto.v1.meshkeeper_pb2.WorkerSummary]]:
         """Makes a rank of a running job count as lost."""
+
+    @abc.abstractmethod
+    def Drain(
+        self,
+        request: meshkeeper_proto.v1.nodes_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshkeeper_proto.v1.nodes_pb2.NodePage, collections.abc.Awaitable[meshkeeper_proto.v1.nodes_pb2.NodePage]]:
+        """Tells a job's nodes on a host to leave. Returns those that haven't yet."""
 
     @abc.abstractmethod
     def Export(

@@ -7,11 +7,46 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import meshkeeper_proto.v1.meshkeeper_pb2
+import meshkeeper_proto.v1.nodes_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _LaunchStage:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LaunchStageEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LaunchStage.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LAUNCH_STAGE_UNSPECIFIED: _LaunchStage.ValueType  # 0
+    LAUNCH_STAGE_RUNNING: _LaunchStage.ValueType  # 1
+    LAUNCH_STAGE_STOPPING: _LaunchStage.ValueType  # 2
+    """The round is over, and its nodes are ending their workers."""
+    LAUNCH_STAGE_WAITING: _LaunchStage.ValueType  # 3
+    """They have, and the next round lacks nodes."""
+    LAUNCH_STAGE_FINISHED: _LaunchStage.ValueType  # 4
+    LAUNCH_STAGE_FAILED: _LaunchStage.ValueType  # 5
+
+class LaunchStage(_LaunchStage, metaclass=_LaunchStageEnumTypeWrapper): ...
+
+LAUNCH_STAGE_UNSPECIFIED: LaunchStage.ValueType  # 0
+LAUNCH_STAGE_RUNNING: LaunchStage.ValueType  # 1
+LAUNCH_STAGE_STOPPING: LaunchStage.ValueType  # 2
+"""The round is over, and its nodes are ending their workers."""
+LAUNCH_STAGE_WAITING: LaunchStage.ValueType  # 3
+"""They have, and the next round lacks nodes."""
+LAUNCH_STAGE_FINISHED: LaunchStage.ValueType  # 4
+LAUNCH_STAGE_FAILED: LaunchStage.ValueType  # 5
+global___LaunchStage = LaunchStage
 
 @typing.final
 class StoredTag(google.protobuf.message.Message):
@@ -190,3 +225,84 @@ class StoredLink(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["definition", b"definition", "instances", b"instances", "tag", b"tag"]) -> None: ...
 
 global___StoredLink = StoredLink
+
+@typing.final
+class StoredLaunch(google.protobuf.message.Message):
+    """The job's latest launch of nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERMS_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    DECISIONS_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    FAILURES_IN_A_ROW_FIELD_NUMBER: builtins.int
+    EXCEPTIONS_FIELD_NUMBER: builtins.int
+    SLOW_NODES_FIELD_NUMBER: builtins.int
+    ELASTIC_FIELD_NUMBER: builtins.int
+    ADVISED_FIELD_NUMBER: builtins.int
+    UNSEEN_SINCE_FIELD_NUMBER: builtins.int
+    ADOPTED_FIELD_NUMBER: builtins.int
+    stage: global___LaunchStage.ValueType
+    since: builtins.float
+    """When the stage began. Like all times here, in seconds since the Unix epoch."""
+    failures: builtins.int
+    """The failures that count against the launch: all, and those since it last made progress."""
+    failures_in_a_row: builtins.int
+    elastic: builtins.bool
+    """The round's workers run attempts()."""
+    advised: builtins.bool
+    """The nodes were told what --hang-timeout would do."""
+    unseen_since: builtins.float
+    """Since when none of its nodes has been in touch, or 0."""
+    adopted: builtins.bool
+    """The store had lost the round, so each seat is known only once its node has called."""
+    @property
+    def terms(self) -> meshkeeper_proto.v1.nodes_pb2.LaunchTerms: ...
+    @property
+    def round(self) -> meshkeeper_proto.v1.nodes_pb2.Round: ...
+    @property
+    def seats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshkeeper_proto.v1.nodes_pb2.Seat]:
+        """By node rank."""
+
+    @property
+    def cause(self) -> meshkeeper_proto.v1.nodes_pb2.Cause:
+        """Why the round is over, as far as that is known."""
+
+    @property
+    def decisions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshkeeper_proto.v1.nodes_pb2.Decision]: ...
+    @property
+    def exceptions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The class and the line of each exception among the latter."""
+
+    @property
+    def slow_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Nodes that were found slow, and get a seat only if no other node is ready."""
+
+    def __init__(
+        self,
+        *,
+        terms: meshkeeper_proto.v1.nodes_pb2.LaunchTerms | None = ...,
+        round: meshkeeper_proto.v1.nodes_pb2.Round | None = ...,
+        seats: collections.abc.Iterable[meshkeeper_proto.v1.nodes_pb2.Seat] | None = ...,
+        stage: global___LaunchStage.ValueType = ...,
+        since: builtins.float = ...,
+        cause: meshkeeper_proto.v1.nodes_pb2.Cause | None = ...,
+        decisions: collections.abc.Iterable[meshkeeper_proto.v1.nodes_pb2.Decision] | None = ...,
+        failures: builtins.int = ...,
+        failures_in_a_row: builtins.int = ...,
+        exceptions: collections.abc.Iterable[builtins.str] | None = ...,
+        slow_nodes: collections.abc.Iterable[builtins.int] | None = ...,
+        elastic: builtins.bool = ...,
+        advised: builtins.bool = ...,
+        unseen_since: builtins.float = ...,
+        adopted: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cause", b"cause", "round", b"round", "terms", b"terms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adopted", b"adopted", "advised", b"advised", "cause", b"cause", "decisions", b"decisions", "elastic", b"elastic", "exceptions", b"exceptions", "failures", b"failures", "failures_in_a_row", b"failures_in_a_row", "round", b"round", "seats", b"seats", "since", b"since", "slow_nodes", b"slow_nodes", "stage", b"stage", "terms", b"terms", "unseen_since", b"unseen_since"]) -> None: ...
+
+global___StoredLaunch = StoredLaunch
