@@ -11,6 +11,7 @@ from meshkeeper_proto.model.mesh import Mesh, MeshVersion, Template
 from meshkeeper_proto.model.text import job_of
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkState
+from meshkeeper_proto.v1.nodes_pb2 import NodeState, NodeSummary, Orders
 
 from . import review
 from .catalog import definitions, names
@@ -24,6 +25,8 @@ from .groups import deadlock, grants, waits
 from .links.board import LinkBoard, forget_links_of
 from .links.state import Directory
 from .membership import eviction, joining, lobby_waits, presence, suspects
+from .node_state import Node
+from .nodes import attendance, orders, rounds, summaries
 from .state import Effects, Job, Quota, Stream, Timing, Worker
 from .status import timeline
 from .watching.across_links import follow
@@ -105,7 +108,7 @@ class Coordinator:
             grace = self._timing.reconnect_grace
             generation.be_patient(now + grace if is_behind else self._patient_until)
             self._run_rule(self._job(job.name, now), presence.expire, generation)
-        if job.unreviewed or job.journal:
+        if job.unreviewed or job.journal or job.nodes.by_id:
             self._job(job.name, now)
         job = self.find(job.name) or job  # After a bug, the job is a new object.
         if not is_behind and (watch := self._watches.with_work(job, now)):
@@ -117,13 +120,17 @@ class Coordinator:
         if writes := self.templates.take_writes():
             effects[TEMPLATES] = Effects(writes)
         for job in list(self._touched.values()):
+            if rounds.is_due(job):  # First, so that it sees a generation that is about to end.
+                self._run_rule(job, rounds.review, self._watches.last_operation_at(job))
+        for job in list(self._touched.values()):
             if review.is_due(job):
                 self._run_rule(job, review.review)
         for name, job in self._touched.items():
             if job.journal:
                 job.effects.events = job.journal.take(job.now, held_too=not job.in_use)
                 timeline.enter(job, job.effects.events)
-            if job.effects.writes or job.effects.sends or job.effects.events or job.effects.bug:
+            due = job.effects
+            if due.writes or due.sends or due.events or due.has_orders or due.bug:
                 effects[name] = job.take_effects()
             self._update_indexes(job)
         self._touched = {}
@@ -138,6 +145,7 @@ class Coordinator:
         job = Job(record, self._timing, now)
         if old := self.find(record.name):
             job.history = old.history
+            job.nodes.by_id, job.nodes.since = old.nodes.by_id, now  # Their calls are still open.
             streams.update(stream for stream, _, _ in old.effects.sends)
             for worker in [
                 *old.newcomers.values(),
@@ -188,6 +196,30 @@ class Coordinator:
     def stored_bytes(self) -> int:
         """About how much the records in memory stand for, their jobs' own keys included."""
         return sum(record.size + _BYTES_PER_JOB for record in self.records.values())
+
+    # ---- Nodes
+
+    def on_node_call(self, state: NodeState, quota: Quota | None, now: float) -> Node:
+        job = self._job(state.job, now)
+        if quota and not state.HasField("round") and state.node not in job.nodes.by_id:
+            self._ledger.admit_ranks(quota, job, state.terms.max_nodes * state.workers)
+        return attendance.on_call(job, state)
+
+    def on_node_call_end(self, node: Node, now: float) -> None:
+        attendance.on_call_end(node, now)
+
+    def orders_for(self, name: str, node: Node, now: float) -> Orders:
+        return orders.orders_for(self._job(name, now), node)
+
+    def awaited_by(self, name: str, node: Node, now: float) -> str:
+        return orders.awaited(self._job(name, now), node)
+
+    def drain(
+        self, name: str, host: str, now: float, scope: Container[str] | None = None
+    ) -> list[NodeSummary]:
+        self.view(name, now, scope)
+        job = self._job(name, now)
+        return [summaries.summary_of(job, node) for node in attendance.drain(job, host)]
 
     # ---- Operators
 

@@ -12,6 +12,7 @@ from meshkeeper_proto.model.link import LinkDefinition
 from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Origin
+from meshkeeper_proto.v1.stored_pb2 import StoredLaunch
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +126,12 @@ class LinkRecord:
     instances: int
 
 
+@dataclass(frozen=True, slots=True)
+class PutLaunch:
+    launch: StoredLaunch
+    """It is never changed once it has been written."""
+
+
 TEMPLATES = "_templates"
 """Templates are stored as the one record of this name, which no job can have."""
 
@@ -160,8 +167,9 @@ class DropJob:
 
 
 Drop = DropMesh | DropTemplate | DropLink | DropPins | DropJob
-Write = Tag | Roster | Activity | PutMesh | PutTemplate | Pin | Entry | LinkRecord | Drop
-Stored = Tag | MeshVersion | Roster | Entry | LinkRecord
+Put = Roster | Activity | PutMesh | PutTemplate | PutLaunch | Pin | Entry | LinkRecord
+Write = Tag | Put | Drop
+Stored = Tag | MeshVersion | Roster | Entry | LinkRecord | StoredLaunch
 
 
 @dataclass(slots=True)
@@ -174,6 +182,7 @@ class JobRecord:
     links: dict[str, LinkRecord] = field(default_factory=dict)
     """The job's links, by the keys of their definitions."""
     roster: Roster | None = None
+    launch: StoredLaunch | None = None
     activity: Activity | None = None
     """None while nothing is stored for the job."""
     timeline: dict[int, Entry] = field(default_factory=dict)
@@ -195,6 +204,9 @@ class JobRecord:
             case Roster():
                 self.size += size_of(write) - size_of(self.roster)
                 self.roster = write
+            case PutLaunch(launch):
+                self.size += size_of(launch) - size_of(self.launch)
+                self.launch = launch
             case Activity():
                 self.activity = write
             case PutMesh(stored):
@@ -221,7 +233,7 @@ class JobRecord:
                 self.pins = {}
             case DropJob():
                 self.meshes, self.pins, self.tags, self.timeline, self.links = {}, {}, {}, {}, {}
-                self.roster = self.activity = self.newest_entry = None
+                self.roster = self.launch = self.activity = self.newest_entry = None
                 self.size = 0
 
     def _put(self, table: dict[Any, Any], key: object, value: Stored) -> None:
@@ -241,6 +253,8 @@ def size_of(value: Stored | None) -> int:
             return size_of_mesh(value.mesh)
         case Roster():
             return value.stored_size
+        case StoredLaunch():
+            return 40 + value.ByteSize()
         case Entry():
             parts = value.text, *value.stack, value.user_frame, value.post_mortem
             return 60 + sum(map(len, parts)) + _size_of_ranks(value.ranks)

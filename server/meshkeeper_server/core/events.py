@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.protocol.messages import Claim, Crash
+from meshkeeper_proto.v1.nodes_pb2 import Decision
 
 from .facts.diagnosis import Diagnosis, PostMortem
 from .facts.link_status import LinkChange
@@ -40,6 +41,12 @@ class EventKind(enum.Enum):
     LINKED = "linked"
     UNLINKED = "unlinked"
     """A link broke. One that is released makes no event."""
+    # The rest are the decisions of `meshkeeper launch`, as FINISHED and ENDED may be too.
+    RESTARTED = "restarted"
+    SEATED = "seated"
+    WAITING = "waiting"
+    REPLACED = "replaced"
+    ADVISED = "advised"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +67,7 @@ class Event:
     """The verdict that begins with it, or that ends with RESUMED."""
     link: LinkChange | None = None
     post_mortem: PostMortem | None = None
+    decision: Decision | None = None
 
     @property
     def likeness(self) -> object:

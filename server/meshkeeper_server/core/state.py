@@ -31,6 +31,7 @@ from .events import Event, EventKind, Journal
 from .facts.diagnosis import Diagnosis, RankFailure
 from .facts.job_status import Launch, LaunchStatus, Loss
 from .facts.lifecycle import Presence, Stage
+from .node_state import LAUNCH_ENDINGS, Nodes
 
 _EVENTS_KEPT = 10
 RETRY_SECONDS = 2.0
@@ -97,6 +98,8 @@ class Effects:
     latencies: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """The seconds that answered requests took, by their kind."""
     events: list[Event] = field(default_factory=list)
+    has_orders: bool = False
+    """The orders of some of its nodes may have changed."""
     bug: Exception | None = None
     """What the core raised for this job, whose soft state was then thrown away."""
     to_reconnect: set[Stream] = field(default_factory=set)
@@ -385,6 +388,7 @@ class Job:
     """Connected workers without a seat, by id."""
     spares: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a claim to a seat, by id."""
+    nodes: Nodes = field(default_factory=Nodes)
     diagnosis: Diagnosis | None = None
     """Set while the job is slow, quiet or hung."""
     backoffs: dict[object, Backoff] = field(default_factory=dict)
@@ -411,7 +415,17 @@ class Job:
 
     @property
     def in_use(self) -> bool:
-        return self.generation is not None or bool(self.newcomers or self.spares)
+        return self.generation is not None or bool(self.newcomers or self.spares) or self.has_nodes
+
+    @property
+    def has_nodes(self) -> bool:
+        """The nodes of a launch that has ended are kept for a moment, but don't count."""
+        return any(not node.is_gone for node in self.nodes.by_id.values())
+
+    @property
+    def has_live_launch(self) -> bool:
+        launch = self.record.launch
+        return launch is not None and launch.stage not in LAUNCH_ENDINGS and bool(self.nodes.by_id)
 
     @property
     def generation_number(self) -> int:

@@ -12,7 +12,16 @@ from meshkeeper_proto.errors import (
 )
 from meshkeeper_proto.model.mesh import MeshVersion
 
-from ..core.durable import TEMPLATES, Activity, JobRecord, Pin, PutMesh, PutTemplate, Write
+from ..core.durable import (
+    TEMPLATES,
+    Activity,
+    JobRecord,
+    Pin,
+    PutLaunch,
+    PutMesh,
+    PutTemplate,
+    Write,
+)
 from ..store.base import Store, StoreError
 from . import archive, records
 from .term import Term
@@ -113,4 +122,5 @@ def _writes(job: JobRecord) -> Iterator[Write]:
     yield from job.tags.values()
     yield from job.links.values()
     yield from job.timeline.values()
-    yield from (write for write in (job.roster, job.activity) if write)
+    launch = job.launch and PutLaunch(job.launch)
+    yield from (write for write in (job.roster, launch, job.activity) if write)

@@ -5,6 +5,7 @@ Every key ends in a slash, so that dropping it as a prefix drops nothing else.
     JOB/activity/         StoredActivity
     JOB/event/PLACE/      StoredEntry, one of a ring
     JOB/generation/       StoredGeneration, the latest
+    JOB/launch/           StoredLaunch, the latest
     JOB/link/KEY/         StoredLink, for each link that names the job
     JOB/mesh/NAME/        MeshVersion, the latest; NAME is empty for the job's default mesh
     JOB/pin/NAME/         MeshVersion that the latest generation uses
@@ -38,6 +39,8 @@ from ..core.durable import (
     JobRecord,
     LinkRecord,
     Pin,
+    Put,
+    PutLaunch,
     PutMesh,
     PutTemplate,
     Roster,
@@ -103,9 +106,9 @@ def _prefixes(job: str, write: Drop) -> tuple[str, ...]:
     return (f"{job}/pin/",) if isinstance(write, DropPins) else (f"{job}/",)
 
 
-def _key_and_value(
-    job: str, write: Roster | Activity | PutMesh | PutTemplate | Pin | Entry | LinkRecord
-) -> tuple[str, bytes]:
+def _key_and_value(job: str, write: Put) -> tuple[str, bytes]:
+    if isinstance(write, PutLaunch):
+        return f"{job}/launch/", write.launch.SerializeToString()
     if isinstance(write, PutTemplate):
         template = codec.write_mesh_version(write.template)
         return f"{job}/template/{template.mesh.name}/", template.SerializeToString()
@@ -184,6 +187,11 @@ def _read(kind: str, value: bytes, own: bool) -> list[Write]:
             roster = tuple(g.workers), tuple(g.hosts), tuple(g.pids), g.run_id, g.launch_id
             elastic = g.shrunk_from, tuple(g.left_over), g.first_generation
             return [Roster(g.id, g.number, g.store_address, g.recovered, *roster, *elastic)]
+        case "launch":
+            launch = stored.StoredLaunch.FromString(value)
+            if not (launch.stage and 0 < launch.round.nodes == len(launch.seats)):
+                raise ValueError("its seats are incomplete")
+            return [PutLaunch(launch)]
         case "link":
             link = stored.StoredLink.FromString(value)
             return [LinkRecord(links.read_definition(link.definition), link.tag, link.instances)]

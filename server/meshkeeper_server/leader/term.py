@@ -6,6 +6,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError, MeshkeeperError
 from meshkeeper_proto.model.mesh import Mesh
@@ -46,6 +48,7 @@ class Term:
         self._pacer = Pacer()
         self._gate = CommitGate(self._deliver)
         self._has_writes = asyncio.Event()
+        self._order_waiters = WeakValueDictionary[str, asyncio.Event]()
         self._flush_due = False
         self._end_error: CoordinatorUnavailableError | None = None
 
@@ -79,6 +82,8 @@ class Term:
             self._gate.fail(self._end_error)
             for stream in self._streams:
                 stream.end(self._end_error)
+            for waiter in self._order_waiters.values():
+                waiter.set()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     # ---- Workers' streams
@@ -93,6 +98,17 @@ class Term:
         self._streams.discard(stream)
         if not self._end_error:
             self.intake.close(stream)
+
+    # ---- Nodes' calls
+
+    async def next_orders(self, job: str, seconds: float) -> None:
+        """Return once the orders of the job's nodes may have changed, or after so long."""
+        if not self._end_error:
+            changed = self._order_waiters.setdefault(job, asyncio.Event())
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(changed.wait(), seconds)
+        if self._end_error:
+            raise CoordinatorUnavailableError(*self._end_error.args)
 
     # ---- Operators
 
@@ -139,6 +155,8 @@ class Term:
             for event in effects.events:
                 _log(job, event)
             self._gate.submit(job, effects.writes, effects.sends)
+            if effects.has_orders and (waiter := self._order_waiters.pop(job, None)):
+                waiter.set()
         if self._gate.has_writes:
             self._has_writes.set()
 
@@ -224,6 +242,9 @@ def _log(job: str, event: Event) -> None:
         EventKind.MISMATCH,
         EventKind.BLOCKED_BY_LOSS,
         EventKind.UNLINKED,
+        EventKind.RESTARTED,
+        EventKind.WAITING,
+        EventKind.REPLACED,
     )
     fields = {
         "job": job,

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 
 from meshkeeper_proto import errors
 from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES, MAX_MESHES_PER_APPLY
@@ -18,6 +19,7 @@ from meshkeeper_proto.model.mesh import Mesh, Template
 from meshkeeper_proto.model.text import check_job_name, check_mesh_name, check_template_name, job_of
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1 import nodes_pb2
 
 from ..core.durable import TEMPLATES
 from ..core.garbage import drop_frames
@@ -31,7 +33,7 @@ from ..leader.term import Term
 from ..security.rights import Rights
 from ..security.tokens import Tokens
 from ..store.base import Store
-from . import diagnoses, views
+from . import attending, diagnoses, views
 from .refusals import Context, abort, quiet_if_peer_goes
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,11 @@ class Service:
             term.close(stream)
         if error:
             await abort(context, error, self._store.leader())
+
+    async def Attend(self, state: nodes_pb2.NodeState, context: Context) -> nodes_pb2.Orders:
+        async with self._call(context) as (term, caller):
+            caller.require(check_job_name(state.job))
+            return await attending.attend(term, state, caller.quota)
 
     async def Apply(self, data: bytes, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
@@ -187,6 +194,13 @@ class Service:
             await term.settled({name})
             return evicted
 
+    async def Drain(self, request: nodes_pb2.DrainRequest, context: Context) -> nodes_pb2.NodePage:
+        async with self._call(context) as (term, caller):
+            name = caller.require(check_job_name(request.job))
+            staying = term.core.drain(name, request.host, term.now(), caller.scope)
+            await term.settled({name})
+            return nodes_pb2.NodePage(nodes=staying)
+
     async def Export(self, request: pb.ExportRequest, context: Context) -> None:
         async with self._call(context) as (term, caller):
             caller.require_operator("export")
@@ -274,7 +288,7 @@ def handlers(service: Service) -> grpc.GenericRpcHandler:
             "stream" if is_stream else "unary"
             for is_stream in (method.client_streaming, method.server_streaming)
         )
-        kind = getattr(pb, method.input_type.name)
+        kind = GetMessageClass(method.input_type)
         parse = None if method.name in ("Work", "Apply", "Import") else kind.FromString
         by_name[method.name] = getattr(grpc, "{}_{}_rpc_method_handler".format(*ends))(
             getattr(service, method.name), parse, lambda message: message.SerializeToString()

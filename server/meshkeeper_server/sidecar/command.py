@@ -95,7 +95,7 @@ def _handlers(relay: Relay, dialer: Dialer) -> grpc.GenericRpcHandler:
     unary_stream: Any = grpc.unary_stream_rpc_method_handler
     handlers = {method.name: stream_stream(queries.refuse) for method in service.methods}
     handlers["Work"] = stream_stream(relay.work)
-    for name in queries.READS:
+    for name in queries.FORWARDED:
         method = f"/{service.full_name}/{name}"
         handlers[name] = unary_stream(functools.partial(queries.forward, dialer, method))
     return grpc.method_handlers_generic_handler(service.full_name, handlers)

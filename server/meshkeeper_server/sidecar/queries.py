@@ -11,7 +11,8 @@ from meshkeeper_proto.transport.dialing import Dialer
 
 from .upstream import Context, Ending, explain_failure
 
-READS = (
+FORWARDED = (
+    "Attend",
     "ListJobs",
     "ListMeshes",
     "ListGroups",
@@ -39,7 +40,7 @@ async def forward(dialer: Dialer, method: str, request: bytes, context: Context)
 async def refuse(requests: AsyncIterator[bytes], context: Context) -> None:
     """Training code doesn't get to change things with the sidecar's token."""
     error = AccessDeniedError(
-        "a sidecar carries only workers, `get`, `describe`, `diagnose` and `events`. "
+        "a sidecar carries only workers, nodes, `get`, `describe`, `diagnose` and `events`. "
         "Use the coordinator's own address for anything else."
     )
     await Ending(grpc.StatusCode.PERMISSION_DENIED, error).abort(context)

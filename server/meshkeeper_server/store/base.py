@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the layout in `leader/records.py`. A store of a newer version is refused.
 
-Version 1 lacks only templates, timelines and links, so it opens as it is.
+Each version has only added kinds of keys, so the earlier ones open as they are.
 """
 
 

@@ -59,9 +59,12 @@ class Ledger:
     def admit_launch(self, job: Job, worker: Worker) -> None:
         """Check the quota of a worker that is about to enter a lobby."""
         quota = _quota_of(worker)
-        if quota is None or worker.stage.is_parked:
-            return
-        used, size = self._used_by(job, quota), worker.claim.world_size
+        if quota and not worker.stage.is_parked:
+            self.admit_ranks(quota, job, worker.claim.world_size)
+
+    def admit_ranks(self, quota: Quota, job: Job, size: int) -> None:
+        """Check that a job may run with so many ranks."""
+        used = self._used_by(job, quota)
         if size > used.ranks:
             # A job that has run before stores its roster in the place of the last one.
             more = Usage(1 - used.jobs, size - used.ranks, bytes=int(job.record.roster is None))
@@ -139,6 +142,8 @@ def _usage(record: JobRecord, job: Job | None) -> Usage:
     ranks = job.generation.roster.launch_size if job and job.generation else 0
     for launch in islice(job.lobbies if job else (), _LOBBIES_SEEN):
         ranks = max(ranks, launch.world_size)
+    if job and record.launch and job.has_live_launch:  # It keeps its ranks while it restarts.
+        ranks = max(ranks, record.launch.round.world_size)
     return Usage(min(ranks, 1), ranks, len(record.meshes), record.size if record.activity else 0)
 
 

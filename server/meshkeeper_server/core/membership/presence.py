@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from meshkeeper_proto.protocol.messages import (
     DISMISSED,
     Broken,
@@ -166,6 +168,25 @@ def review(job: Job, generation: Generation) -> int:
     elif recovery.is_possible(generation) and generation.broken is None:
         _check_default_group(job, generation)
     return len(gone)
+
+
+def dismiss_launch(job: Job, run_id: str) -> None:
+    """Forget all workers with this run id, which their launcher is about to end."""
+    for worker in [*job.newcomers.values(), *job.spares.values()]:
+        if worker.claim.run_id == run_id:
+            _detach(job, worker)
+    roster, generation = job.record.roster, job.generation
+    if roster is None or roster.run_id != run_id:
+        return
+    if generation:
+        for seat in generation.seats:
+            _detach(job, seat)
+            seat.leave_generation()
+        job.generation, job.recent_waits, job.unreviewed = None, {}, True
+        job.write(Activity(False, job.now))
+    # A worker on a node that was given up must not take the generation up again.
+    if roster.workers != (evicted := (EVICTED_WORKER,) * len(roster.workers)):
+        job.write(replace(roster, workers=evicted))
 
 
 def _check_default_group(job: Job, generation: Generation) -> None:

@@ -9,6 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import islice
 
+from meshkeeper_proto.protocol.messages import Claim, Crash
+from meshkeeper_proto.v1 import nodes_pb2
+
 from ..events import Event, EventKind
 from ..facts.diagnosis import (
     EXIT,
@@ -66,9 +69,29 @@ def note_empty_lobbies(job: Job, hang: Diagnosis) -> None:
     _note(job, kind, hang.culprit_ranks, PostMortem(Ending.HANG, hang.original or hang))
 
 
+def of_launch(job: Job, cause: nodes_pb2.Cause) -> PostMortem | None:
+    """Of a launch that gives up. Its workers are gone, and its nodes have said why."""
+    if (hang := job.nodes.notes.hang) and cause.kind == "hang":
+        return PostMortem(Ending.HANG, hang)
+    if not cause.HasField("rank"):
+        return None
+    worker = Claim(job.name, cause.rank, cause.rank + 1, cause.host, cause.pid)
+    found, reported = Diagnosis(Verdict.UNKNOWN, job.now), job.nodes.notes.failure
+    if not cause.exception:
+        culprits = (Culprit(cause.rank, Cause.LOST, worker),)
+        return PostMortem(
+            Ending.LOSS, replace(found, culprit_ranks=(cause.rank,), culprits=culprits)
+        )
+    if reported is None or reported.worker.rank != cause.rank:  # Only the report has a stack.
+        reported = RankFailure(cause.at, worker, Crash(cause.exception, (), cause.site))
+    return PostMortem(Ending.EXCEPTION, _blaming(found, reported))
+
+
 def _note(job: Job, kind: EventKind, ranks: tuple[int, ...], found: PostMortem | None) -> None:
     job.diagnosis = None
-    job.journal.add(Event(job.now, kind, job.generation_number, ranks, post_mortem=found))
+    # A launch of nodes says itself how it ends, and until then the end of its workers is a restart.
+    if not job.has_live_launch:
+        job.journal.add(Event(job.now, kind, job.generation_number, ranks, post_mortem=found))
 
 
 def _first_trouble(job: Job, generation: Generation, lost: list[Worker]) -> PostMortem:

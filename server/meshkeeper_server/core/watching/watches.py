@@ -45,6 +45,10 @@ class Watches:
             return watch.reports
         return None
 
+    def last_operation_at(self, job: Job) -> float | None:
+        reports = job.generation and self.reports_of(job.name, job.generation)
+        return reports.last_operation_at if reports else None
+
     def with_work(self, job: Job, now: float) -> JobWatch | LobbyWatch | None:
         watch = self._watch(job)
         return watch if watch.has_work(now, bool(self._links.awaited_by(job.name))) else None

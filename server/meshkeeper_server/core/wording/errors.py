@@ -21,10 +21,12 @@ from meshkeeper_proto.limits import MAX_GROUPS_PER_WORKER, MAX_RANKS_PER_ERROR
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import MeshVersion
 from meshkeeper_proto.model.ranks import name_ranks
+from meshkeeper_proto.model.text import quoted
 from meshkeeper_proto.protocol.messages import Claim, GroupState, MeshRequest
+from meshkeeper_proto.v1.nodes_pb2 import NodeState
 
 from ..facts.job_status import Absentee, Ask, GroupWait, JoinWait, Launch, RankWait, Sample
-from . import lines
+from . import lines, nodes
 from .lines import listed, who
 
 _STOP_THE_OTHER = "Stop the other process, or give this launch a job name of its own."
@@ -80,6 +82,20 @@ def not_evicted(job: str, rank: int, is_running: bool) -> MeshkeeperError:
     why = f"another process may have rank {rank} by now" if is_running else "it isn't running"
     return MeshkeeperError(
         f"this call evicted nobody from {job}: {why}. See `meshkeeper events {job}`."
+    )
+
+
+def no_such_node(job: str, host: str, hosts: Sequence[str]) -> MeshNotFoundError:
+    known = f"its nodes are on {nodes.hosts(hosts)}" if hosts else "it has no nodes that run"
+    return MeshNotFoundError(f"{job} has no node on {quoted(host)}: {known}")
+
+
+def other_launch(job: str, running: NodeState, own: NodeState) -> MeshConflictError:
+    return MeshConflictError(
+        f"{job} is running already, and this node can't join it: unlike {running.host}, "
+        f"{nodes.difference(own.terms, running.terms)}.\n"
+        "Run the same command on every node, or give this launch another name with --job. Nodes "
+        "that have one MESHKEEPER_RUN_ID may differ in their script's arguments."
     )
 
 

@@ -201,6 +201,8 @@ def loss(lost: Loss) -> str:
 
 def decision(event: Event) -> str:
     """To follow the job's name. Only an exception's message may have more than one line."""
+    if event.decision:
+        return event.decision.text
     if event.link:
         return links.change(event.link)
     if event.kind in (EventKind.FINISHED, EventKind.ENDED):

@@ -98,6 +98,12 @@ def event(diagnosis: Diagnosis, now: float) -> str:
     return f"{summary}: {'; '.join(details)}" if details else summary
 
 
+def clause(diagnosis: Diagnosis, now: float) -> str:
+    """To follow "because", where "it" is the job."""
+    state = f"it has been {_STATES[diagnosis.verdict]} for {now - diagnosis.since:.0f} s"
+    return f"{state}: {_finding(diagnosis, is_past=False)}"
+
+
 def resumption(diagnosis: Diagnosis, now: float) -> str:
     return f"resumed, having been {_STATES[diagnosis.verdict]} for {now - diagnosis.since:.0f} s"
 

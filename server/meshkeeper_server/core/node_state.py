@@ -1,0 +1,93 @@
+"""Soft state: the nodes of a job under `meshkeeper launch`. Their calls can rebuild all of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from meshkeeper_proto.v1 import nodes_pb2 as pb
+from meshkeeper_proto.v1 import stored_pb2 as stored
+
+from .facts.diagnosis import Diagnosis, RankFailure
+
+LAUNCH_ENDINGS = (stored.LAUNCH_STAGE_FINISHED, stored.LAUNCH_STAGE_FAILED)
+GAP_SECONDS = 0.5
+"""An agent makes its next call at once, so one without a call for longer than this is missed."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    state: pb.NodeState
+    """Its latest. For a seat that this leader knows only from the store, the serial is 0."""
+    started_at: float
+    arrived_at: float
+    absent_since: float
+    """When its last call ended. It means nothing while one is open."""
+    calls: int = 0
+    is_lost: bool = False
+    """The coordinator misses it, and so does a peer."""
+    is_drained: bool = False
+
+    @property
+    def id(self) -> int:
+        return self.state.node
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.state.phase in (pb.NODE_PHASE_LEAVING, pb.NODE_PHASE_LEFT)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.is_lost or self.state.phase == pb.NODE_PHASE_LEFT
+
+    def absent_for(self, now: float) -> float:
+        return 0.0 if self.calls else now - self.absent_since
+
+    def is_present(self, now: float) -> bool:
+        return self.state.serial > 0 and not self.is_gone and self.absent_for(now) < GAP_SECONDS
+
+
+@dataclass(slots=True)
+class RoundNotes:
+    """What was seen of the latest round's workers. It outlasts their generation."""
+
+    hang: Diagnosis | None = None
+    """The one that they are in, or that they ended in."""
+    wait_ended_at: float | None = None
+    """When that hang's wait ran into its timeout."""
+    failure: RankFailure | None = None
+    first_operation_at: float | None = None
+    checkpoint_at: float | None = None
+    """When a node last reported a newer checkpoint."""
+
+    # The rest is for workers that run attempts().
+    seated: set[tuple[str, int]] = field(default_factory=set)
+    """The host and pid of each worker that has had a rank."""
+    seated_up_to: int = 0
+    """The number of the last generation whose workers are in `seated`."""
+    to_kill: set[tuple[str, int]] = field(default_factory=set)
+    replaced: set[tuple[str, int]] = field(default_factory=set)
+    """The failed workers that have been dealt with."""
+    evicted_at: float = 0.0
+    """A hang that began before this has been dealt with."""
+    blamed_generation: int = 0
+    """The last one whose failure has been counted. Its further failures follow from that."""
+    blamed_for: pb.Cause | None = None
+    finished: bool = False
+
+
+@dataclass(slots=True)
+class Nodes:
+    by_id: dict[int, Node] = field(default_factory=dict)
+    since: float = 0.0
+    """When the first of them called this leader."""
+    notes: RoundNotes = field(default_factory=RoundNotes)
+    suspects: list[pb.Seat] = field(default_factory=list)
+    witnesses: list[int] = field(default_factory=list)
+    """The nodes that try the suspects' beacons."""
+    expected_round: str = ""
+    """The round whose seats all have their entry in `by_id`."""
+    is_taken_over: bool = False
+    """The launch ran before this leader knew of its nodes."""
+    reviewed_at: float = 0.0
+    has_news: bool = False
+    """A node has said something new since the last review."""
