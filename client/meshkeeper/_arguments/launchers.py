@@ -111,9 +111,13 @@ def launch_id() -> str:
     names = [variable("PMIX_NAMESPACE"), variable("OMPI_MCA_orte_precondition_transports")]
     if OPEN_MPI.is_set and any(names):
         return f"mpi-{hashlib.sha256(repr(names).encode()).hexdigest()[:16]}"
+    return allocation_id(f".{variable('SLURM_STEP_ID')}" if _in_slurm_step() else "")
+
+
+def allocation_id(step: str = "") -> str:
+    """Of Slurm's job, or empty. Without a step, it is the same in all of the job's steps."""
     if not (job := variable("SLURM_JOB_ID")):
         return ""
-    step = f".{variable('SLURM_STEP_ID')}" if _in_slurm_step() else ""
     # A job that is requeued keeps its id, and counts its steps from 0 again.
     restarts = whole_or_none("SLURM_RESTART_COUNT")
     return f"slurm-{job}{step}" + (f"-restart-{restarts}" if restarts else "")

@@ -21,6 +21,8 @@ from .variables import variable, whole
 
 log = logging.getLogger("meshkeeper")
 
+ROUND = "MESHKEEPER_ROUND"
+"""Set by an agent for its workers. It keeps one restart's workers apart from the next one's."""
 DEFAULT_TIMEOUT = 600.0
 ABORT_GRACE_SECONDS = 30.0
 FIRST_CONTACT_SECONDS = 15.0
@@ -132,7 +134,8 @@ def host_name() -> str:
 
 
 def run_id() -> str:
-    return _label("MESHKEEPER_RUN_ID", variable("MESHKEEPER_RUN_ID"))
+    name = ROUND if variable(ROUND) else "MESHKEEPER_RUN_ID"
+    return _label(name, variable(name))
 
 
 def _label(what: str, text: str) -> str:

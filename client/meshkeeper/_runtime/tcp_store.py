@@ -54,11 +54,11 @@ class Host:
         self._by_generation, self._unused = {}, None
 
 
-def open_store(timeout: float, host: str) -> tuple[TCPStore, str]:
+def open_store(timeout: float, host: str, port: int = 0) -> tuple[TCPStore, str]:
     """A new store, and the address at which the other ranks find it."""
     limit = timedelta(seconds=timeout)
     # Left to itself, torch listens on every interface.
-    if listener := _listen_at(host):
+    if listener := _listen_at(host, port):
         own, port = listener.getsockname()[:2]
         store = TCPStore(
             host if "%" in host else own,  # A link-local address needs its scope.
@@ -70,7 +70,7 @@ def open_store(timeout: float, host: str) -> tuple[TCPStore, str]:
             master_listen_fd=listener.detach(),
         )
     else:
-        store = TCPStore("localhost", 0, None, True, limit, wait_for_workers=False)
+        store = TCPStore("localhost", port, None, True, limit, wait_for_workers=False)
     return store, f"{host}:{store.port}"
 
 
@@ -83,14 +83,14 @@ def listen(host: str) -> socket.socket:
     )
 
 
-def _listen_at(host: str) -> socket.socket | None:
+def _listen_at(host: str, port: int = 0) -> socket.socket | None:
     """Listen where the other ranks will arrive. None if that may be on any interface."""
     # Other hosts may resolve a name differently, so only one that the user chose is trusted.
     is_exact = host == "localhost" or _is_address(host)
     if not is_exact and not variable("MESHKEEPER_HOST"):
         return None
     try:
-        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return None
     for family, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):

@@ -56,10 +56,8 @@ class Watching:
     def sample(self, training_thread: int, with_recorder: bool = True) -> None:
         """Begin to look at torch's operations, or go on with another thread or the recorder."""
         from .._health.watching.sampler import Sampler
-        from .._torch.lost_contact import is_lost_contact
         from .._torch.patches import group_calls, transfer_log
 
-        self._crashes.is_lost_contact = is_lost_contact
         if reporter := self._reporter:
             transfer_log.install()
             group_calls.install()

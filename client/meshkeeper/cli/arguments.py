@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
 from meshkeeper_proto.model.text import quoted
 from meshkeeper_proto.release import RELEASE
 
-from .commands import archive, changes, completion, describe, diagnose, events, get, local
+from .commands import archive, changes, completion, describe, diagnose, events, get, launch, local
 from .coordinator import DEFAULT_TIMEOUT
 from .demo import main as demo
 from .output import listing
@@ -39,13 +40,13 @@ def parse(words: list[str]) -> argparse.Namespace:
     demo.add_arguments(_add(commands, "demo", purpose, demo.demo))
     script = _add(commands, "completion", "print a shell's completions", completion.print_script)
     script.add_argument("shell", choices=completion.SHELLS)
-    # Only for the help: `main` hands `run` over before any parsing.
-    _add(
-        commands,
-        "run",
-        "under a launcher: watch an unchanged script, or report or share its groups",
-        lambda _: parser.error("`run` must be the first argument"),
-    ).add_argument("words", nargs=argparse.REMAINDER)
+    # Only for the help: `main` hands these two over before any parsing.
+    for name, purpose in (
+        ("launch", "run a script as torchrun does, and restart it after kills, hangs and losses"),
+        ("run", "under a launcher: watch an unchanged script, or report or share its groups"),
+    ):
+        misplaced = partial(_refuse_misplaced, parser, name)
+        _add(commands, name, purpose, misplaced).add_argument("words", nargs=argparse.REMAINDER)
 
     completion.answer_the_shell(parser)
     defaults = argparse.Namespace(address=None, timeout=None, output=None, watch=None, command=None)
@@ -57,6 +58,10 @@ def parse(words: list[str]) -> argparse.Namespace:
         if not args.words or not args.words[0]:
             beside.error("give the command to run")
     return args
+
+
+def _refuse_misplaced(parser: argparse.ArgumentParser, name: str, _: argparse.Namespace) -> None:
+    parser.error(f"`{name}` must be the first argument")
 
 
 def _add_operator_commands(commands: Any) -> None:
@@ -96,6 +101,12 @@ def _add_operator_commands(commands: Any) -> None:
     evict = add(commands, "evict", "make a rank of a running job count as lost", changes.evict)
     _add_job(evict)
     evict.add_argument("rank", metavar="RANK", type=_rank)
+
+    drain = add(
+        commands, "drain", "have a host leave a job, which goes on without it", launch.drain
+    )
+    _add_job(drain)
+    drain.add_argument("host", metavar="HOST", help="its MESHKEEPER_NODE_NAME, or its host name")
 
     purpose = "delete a template, or a mesh or a job that is not in use"
     delete = add(commands, "delete", purpose, changes.delete)

@@ -16,6 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from ..run._command.main import main as run
 
         return run(words[1:])
+    if words[:1] == ["launch"]:  # It has torchrun's flags, and torchrun's ways with signals.
+        from .commands.launch import launch
+
+        return launch(words[1:])
     _prepare_process()
     try:
         return _operate(words)

@@ -1,4 +1,4 @@
-"""A coordinator on loopback for one command's use, with a store that goes when it does."""
+"""A coordinator or a sidecar for one command's use, which goes when that command does."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import re
 import select
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from meshkeeper_proto.errors import CoordinatorUnavailableError
 from meshkeeper_proto.transport.dialing import Credentials, Dialer
 
-from . import children
+from .._runtime import children
 from .coordinator import DEFAULT_TIMEOUT, RemoteCoordinator
 
 _START_TIMEOUT = 60
+_SECONDS_BETWEEN_STARTS = 5.0
 _CREDENTIALS = ("MESHKEEPER_TOKEN", "MESHKEEPER_TLS_")
 
 
@@ -28,9 +30,9 @@ class PrivateCoordinator:
         self._process: subprocess.Popen[str] | None = None
 
     def start(self) -> None:
-        """Start it on a free port. A second start finds the store of the first."""
+        """Start it on a free port. A second start has the port and the store of the first."""
         log = self.folder / "coordinator.log"
-        arguments = ["serve", "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+        arguments = ["serve", "--listen", self.address or "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
         arguments += ["--store", f"sqlite:{self.folder / 'meshkeeper.db'}"]
         with log.open("wb") as file:
             self._process = children.start("meshkeeper_server", arguments, self.folder, file, {})
@@ -43,6 +45,11 @@ class PrivateCoordinator:
             )
         self.address = match[1]
 
+    def keep_running(self) -> None:
+        if self._process and self._process.poll() is not None:
+            with suppress(CoordinatorUnavailableError):  # Training goes on without it.
+                self.start()
+
     def kill(self) -> None:
         if self._process:
             children.kill(self._process)
@@ -54,6 +61,33 @@ class PrivateCoordinator:
         """Ours, pointed at this coordinator and without the credentials for any other."""
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS)}
         return {**kept, "MESHKEEPER_ADDRESS": self.address}
+
+
+class Sidecar:
+    """Gathers a node's workers on one stream, and reports the death of one at once."""
+
+    def __init__(self, folder: Path, upstream: tuple[str, ...]) -> None:
+        self._folder, self._upstream = folder, ",".join(upstream)
+        self.address = f"unix:{folder / 'sidecar'}"
+        self._process: subprocess.Popen[str] | None = None
+        self._started_at = 0.0
+
+    def start(self) -> None:
+        """It needn't be waited for, since workers keep trying its socket."""
+        arguments = ["sidecar", "--listen", self.address, "--upstream", self._upstream]
+        settings = {k: v for k, v in os.environ.items() if k.startswith(_CREDENTIALS)}
+        with (self._folder / "sidecar.log").open("wb") as log:
+            self._process = children.start("meshkeeper_server", arguments, Path(), log, settings)
+        self._started_at = time.monotonic()
+
+    def keep_running(self) -> None:
+        has_ended = self._process and self._process.poll() is not None
+        if has_ended and time.monotonic() - self._started_at >= _SECONDS_BETWEEN_STARTS:
+            self.start()
+
+    def kill(self) -> None:
+        if self._process:
+            children.kill(self._process)
 
 
 @contextmanager

@@ -30,12 +30,12 @@ class Sign(enum.Enum):
 
 
 class Beacon:
-    def __init__(self) -> None:
+    def __init__(self, host: str = "") -> None:
         self.address = ""
         """Empty if the host has no address of its own to listen at."""
         self._store: TCPStore | None = None
         self._descriptor = -1
-        if listener := _listen():
+        if listener := _listen(host):
             host, port = listener.getsockname()[:2]
             self._descriptor = listener.detach()
             limit = timedelta(seconds=settings.DEFAULT_TIMEOUT)
@@ -67,9 +67,9 @@ def look_at(address: str) -> Sign:
     return Sign.SILENT
 
 
-def _listen() -> socket.socket | None:
+def _listen(host: str) -> socket.socket | None:
     """Only at an address that is this host's: a refusal from any other would pass for a death."""
-    for name in filter(None, (variable("MESHKEEPER_HOST"), socket.gethostname())):
+    for name in filter(None, (host, variable("MESHKEEPER_HOST"), socket.gethostname())):
         with suppress(OSError, UnicodeError):
             found = socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM)
             for family, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):

@@ -26,9 +26,8 @@ _SECONDS_TO_WITHDRAW = 2.0
 class CrashReporter:
     def __init__(self, send: Callable[[Crash], bool]) -> None:
         """`send` returns False if the worker has no seat, and so can't report."""
-        self.is_lost_contact: Callable[[BaseException], bool] = lambda _: False
         self.last_position: Callable[[], Position | None] = lambda: None
-        """Both need torch, and are replaced once the script has imported it."""
+        """It needs torch, and is replaced once the script has imported it."""
         self.has_crashed = False
         self._send = send
         self._tentative: Crash | None = None
@@ -38,7 +37,7 @@ class CrashReporter:
         """Put an exception on the job's timeline. Only a worker's first counts."""
         if self.has_crashed or error is None or not is_failure(error):
             return
-        crash, earlier = replace(self._describe(error), tentative=tentative), self._tentative
+        crash, earlier = replace(describe(error), tentative=tentative), self._tentative
         if tentative and earlier and earlier.exception == crash.exception:
             return
         # The script may have destroyed its groups since the tentative report.
@@ -69,22 +68,31 @@ class CrashReporter:
             self._tentative = None
             self._send(Crash("", tentative=True))
 
-    def _describe(self, error: BaseException) -> Crash:
-        chain = [error]
-        while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
-            chain.append(link)
-        # `torch.multiprocessing` ends a failed rank with a SystemExit. And a barrier in a `finally`
-        # fails when the peers give up, which hides the exception that led there.
-        own = [e for e in chain if not isinstance(e, SystemExit) and not self.is_lost_contact(e)]
-        first = own[0] if own else next((e for e in chain if self.is_lost_contact(e)), error)
-        secondary = any(map(self.is_lost_contact, chain[chain.index(first) :]))
-        message = ""
-        with suppress(Exception):
-            message = str(first).strip()
-        name, stack = type(first).__name__, stacks.stack_of_error(first)
-        return Crash(
-            f"{name}: {message}" if message else name, stack.lines, stack.user_frame, secondary
-        )
+
+def describe(error: BaseException) -> Crash:
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
+        chain.append(link)
+    # `torch.multiprocessing` ends a failed rank with a SystemExit. And a barrier in a `finally`
+    # fails when the peers give up, which hides the exception that led there.
+    own = [e for e in chain if not isinstance(e, SystemExit) and not _is_lost_contact(e)]
+    first = own[0] if own else next((e for e in chain if _is_lost_contact(e)), error)
+    secondary = any(map(_is_lost_contact, chain[chain.index(first) :]))
+    message = ""
+    with suppress(Exception):
+        message = str(first).strip()
+    name, stack = type(first).__name__, stacks.stack_of_error(first)
+    return Crash(
+        f"{name}: {message}" if message else name, stack.lines, stack.user_frame, secondary
+    )
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    if "torch.distributed" not in sys.modules:  # It can't be, and torch is slow to import.
+        return False
+    from ..._torch.lost_contact import is_lost_contact
+
+    return is_lost_contact(error)
 
 
 def is_failure(error: BaseException | None) -> bool:

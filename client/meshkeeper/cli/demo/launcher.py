@@ -13,7 +13,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from ..children import die_with_parent
+from ..._runtime.children import die_with_parent
 from . import measuring
 from .plan import HANG_SCRIPT, DemoLaunch
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from meshkeeper_proto.errors import MeshkeeperError
 
-from .. import children
+from ..._runtime import children
 from .plan import DemoLaunch
 
 
