@@ -107,6 +107,11 @@ class HungWorld(World):
         since = max(self._moved_at, self.leader.started_at + _TIMING.takeover_grace)
         return since + limit + _SLACK
 
+    def _are_right(self, culprits):
+        """A rank whose Goodbye was dropped can't be told from one that has died."""
+        has_exited = (self.launcher.current[rank].state != "running" for rank in culprits)
+        return self.rank in culprits or ("drop" in self.plan.mishaps and any(has_exited))
+
     def _judge(self):
         self.clock.after(_SECONDS_BETWEEN_LOOKS, self._judge)
         if not (self.culprit and self.leader.core) or self.clock.now < self._due_at():
@@ -116,11 +121,12 @@ class HungWorld(World):
         if self._waiting() or job.generation:
             found = status.diagnosis
             check(found.verdict.is_hang, f"a job that can't move is {found.verdict.value}")
-            check(self.rank in found.culprit_ranks, f"others are blamed: {found.culprit_ranks}")
+            ranks = found.culprit_ranks
+            check(self._are_right(ranks), f"others are blamed: {ranks}")
             self.seen.add((found.verdict.value, found.last_wait))
-        elif status.post_mortem and "drop" not in self.plan.mishaps:  # It may drop a Goodbye.
+        elif status.post_mortem:
             found = pb.Diagnosis.FromString(status.post_mortem)
             culprits = list(codec.read_some_ranks(found.culprit_ranks))
-            is_true = self.rank in culprits or not culprits
+            is_true = self._are_right(culprits) or not culprits
             check(is_true, f"others are blamed after the end: {found.headline}")
             self.seen.add(("ended", "with a culprit" if culprits else "without one"))

@@ -31,14 +31,10 @@ def may_have_any(generation: Generation) -> bool:
 
 
 def of_generation(
-    job: Job, generation: Generation, last_operation_at: float | None
+    job: Job, generation: Generation, last_operation_at: float | None, has_stuck_ranks: bool
 ) -> list[KnownWait]:
     not_after = job.now - min(job.timing.stall_after, job.timing.start_exit_after) / 2
     waits = list(_rejoins(job, generation, not_after))
-    retrying = _between_tries(job, generation)
-    for group in dict.fromkeys([*generation.open, *retrying]):
-        waits += _request(generation, group, retrying.get(group, {}), not_after)
-        waits += _build(generation, group, not_after)
     if _builds_default_group(generation) and job.record.activity:
         waits += _default_group(generation, job.record.activity.at, not_after)
     if (left_at := last_exit(job, generation, last_operation_at)) is not None:
@@ -46,6 +42,13 @@ def of_generation(
         staying = _ranks(seat for seat in running if seat.watched)
         if staying and left_at <= job.now - job.timing.start_exit_after / 2:
             waits.append(of_world(EXIT, len(generation.seats), left_at, (), staying))
+    # A rank that others wait for is no culprit while it waits itself, however briefly.
+    if waits or has_stuck_ranks:
+        not_after = job.now
+    retrying = _between_tries(job, generation)
+    for group in dict.fromkeys([*generation.open, *retrying]):
+        waits += _request(generation, group, retrying.get(group, {}), not_after)
+        waits += _build(generation, group, not_after)
     return waits
 
 

@@ -113,8 +113,10 @@ def _first_trouble(job: Job, generation: Generation, lost: list[Worker]) -> Post
         return PostMortem(Ending.COMMUNICATION, replace(found, failure=error))
     if len(died) == len(generation.seats) > 1 and max(times) - min(times) < _AT_ONCE_SECONDS:
         return PostMortem(Ending.ALL_LOST, found)
-    until = min(times) + _AT_ONCE_SECONDS / 10
-    first = [seat.claim for seat in died if seat.changed_at <= until]
+    # Any rank that this leader never heard from may have been the first.
+    heard = (seat.changed_at for seat in died if seat.has_said_hello)
+    until = min(heard, default=job.now) + _AT_ONCE_SECONDS / 10
+    first = [seat.claim for seat in died if not seat.has_said_hello or seat.changed_at <= until]
     culprits = tuple(Culprit(claim.rank, Cause.LOST, claim) for claim in first[:SAMPLE_SIZE])
     ranks = tuple(claim.rank for claim in first)
     return PostMortem(Ending.LOSS, replace(found, culprit_ranks=ranks, culprits=culprits))
