@@ -156,10 +156,10 @@ def test_an_exception_behind_a_finally_is_the_first_failure_in_each_of_two_launc
     assert (earlier[0]["ranks"], "the loss is NaN" in earlier[0]["text"]) == ([1], True)
 
     script.start(RAISES, "barrier", ranks=2, port=port)
-    found = await_diagnosis(server, lambda found: found.verdict == "mismatch")
+    await_diagnosis(server, lambda found: found.verdict == "mismatch")
     first = wait_until(lambda: failures()[len(earlier) :])[0]
     assert (first["ranks"], "the loss is NaN" in first["text"]) == ([1], True)
-    assert "the loss is NaN" in str(command(server, "diagnose", "job"))
+    await_diagnosis(server, lambda found: "the loss is NaN" in str(found))
 
 
 def test_a_rank_that_never_started_is_named(server, ranks):
@@ -182,11 +182,11 @@ def test_ranks_that_disagree_in_new_group_are_shown_with_their_call_sites(server
             dist.new_group([0, 1])
         dist.barrier()
 
-    sites = kit.site(-5), kit.site(-3)
+    lines = [kit.site(offset).rpartition(":")[2] for offset in (-3, -5)]
     ranks.start(on_rank, 3)
-    await_diagnosis(server, lambda found: found.verdict == "mismatch")
-    text = str(command(server, "diagnose", "job"))
-    assert all(part in text for part in ("new_group", *sites)), text
+    reasons = [culprit["reason"] for culprit in diagnose(server, "mismatch", [0, 1])["culprits"]]
+    assert [reason.rpartition(":")[2] for reason in reasons] == lines
+    assert "new_group #1 (ranks 1-2)" in reasons[1]
 
 
 def test_a_rank_that_skips_new_group_is_named_and_the_scripts_mesh_is_known(server, ranks):
@@ -222,5 +222,5 @@ def test_when_gloo_aborts_a_rank_the_diagnosis_says_what_was_last_started(server
     script.mend("joining")
     assert -signal.SIGABRT in script.exit_codes()
     found = await_diagnosis(server, has_ended)
-    assert "rank 1 was last in " in " ".join(found.notes), found
-    print(found)
+    assert [culprit.rank for culprit in found.culprits] == [0]
+    assert "rank 1 was last in all_reduce #1 (float32[2000])" in " ".join(found.notes)

@@ -174,8 +174,7 @@ class Reporter:
         """A script may return from its main thread, and leave the training to another."""
         if not stacks.script_has_ended() or self._crashes.has_crashed:
             return False
-        threads = (t for t in threading.enumerate() if t is not threading.main_thread())
-        return all(thread.ident != self._training_thread for thread in threads)
+        return all(thread.ident != self._training_thread for thread in stacks.awaited_threads())
 
     def _progress(self, conversation: Conversation) -> Progress:
         """What every report says."""

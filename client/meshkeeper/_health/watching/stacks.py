@@ -85,6 +85,11 @@ def script_has_ended() -> bool:
     return bool(vars(threading)["_SHUTTING_DOWN"])
 
 
+def awaited_threads() -> list[threading.Thread]:
+    """The threads that keep the process alive after its script has ended."""
+    return [t for t in threading.enumerate() if t is not threading.main_thread() and not t.daemon]
+
+
 def may_be_waiting(thread: int) -> bool:
     """False if the thread is clearly busy with something other than communication."""
     frame = _frame_of(thread)
@@ -102,8 +107,7 @@ def stack_of(thread: int) -> Stack:
     """Once the script has ended, this is the stack of whichever thread keeps the process alive."""
     found = [_stack_of(thread)]
     if script_has_ended():
-        others = [t for t in threading.enumerate() if t is not threading.main_thread()]
-        found[:0] = [_stack_of(t.ident) for t in others if t.ident and not t.daemon]
+        found[:0] = [_stack_of(other.ident) for other in awaited_threads() if other.ident]
     return next((stack for stack in found if stack.user_frame), found[0])
 
 
