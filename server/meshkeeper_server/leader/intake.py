@@ -165,6 +165,8 @@ def _is_worth_reading(stream: WorkStream, envelope: pb.WorkerMessage) -> bool:
     worker = stream.workers.get(envelope.worker)
     if worker is None and kind in ("acquire", "mesh"):
         raise errors.not_joined()
+    if worker and kind == "progress" and worker.claim.watch_only:
+        return True  # Only so is it known that a script hangs as it starts or exits.
     return worker is not None and bool(worker.generation or kind not in _KINDS_THAT_NEED_A_SEAT)
 
 
