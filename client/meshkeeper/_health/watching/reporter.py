@@ -90,7 +90,7 @@ class Reporter:
         self._inbox: deque[ToSampler] = deque()
         self._polling = threading.RLock()
         self._sample_cost = self._interval = 0.0
-        self._asleep_since = self._unsampled_since = self._paced_at = time.monotonic()
+        self._asleep_since = self._still_since = self._paced_at = time.monotonic()
         self._next_pace = next_pace(self._paced_at, line.claim.world_size)
         self._told: tuple[Conversation, Standstill | None] | None = None
         self._told_waits: Waits | None = None
@@ -114,8 +114,9 @@ class Reporter:
     def sample_with(self, sampler: Sampler | None, training_thread: int) -> None:
         """When this returns, the earlier sampler is no longer in use."""
         has_lock = self._polling.acquire(timeout=_STOP_SECONDS)
+        if self.sampler:
+            self._still_since = time.monotonic() - self.sampler.still_seconds
         self.sampler, self._training_thread = sampler, training_thread
-        self._unsampled_since = time.monotonic()
         if has_lock:
             self._polling.release()
 
@@ -179,11 +180,12 @@ class Reporter:
     def _progress(self, conversation: Conversation) -> Progress:
         """What every report says."""
         sampler = self.sampler
-        still = sampler.still_seconds if sampler else time.monotonic() - self._unsampled_since
+        still = sampler.still_seconds if sampler else time.monotonic() - self._still_since
         return Progress(
             conversation.generation,
             still_seconds=still,
-            has_operated=self._has_operated,
+            # A job whose ranks all hang as they exit is quiet, whatever they did before.
+            has_operated=self._has_operated or self._is_exiting,
             exiting=self._is_exiting,
         )
 
