@@ -20,11 +20,6 @@ from meshkeeper_proto.errors import MeshkeeperError
 from .importing import after_import
 from .wrapping import wrap
 
-RESTART_ADVICE = (
-    "launch the script without attempts(), with a launcher that restarts its processes, such as "
-    "`torchrun --max-restarts`"
-)
-
 _in_attempt = False
 
 
@@ -99,5 +94,6 @@ def _check(what: str, rank: int, world_size: int) -> None:
         raise MeshkeeperError(
             f"{what} would train as rank {rank} of {world_size}, but in this attempt the process "
             f"is rank {dist.get_rank()} of {dist.get_world_size()}. Make it and its arguments "
-            f"inside each attempt, for that many processes, or {RESTART_ADVICE}."
+            "inside each attempt, for that many processes. Or leave out attempts(), and start the "
+            "script with `meshkeeper launch`, which restarts its processes."
         )
