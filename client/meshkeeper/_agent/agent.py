@@ -22,17 +22,19 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
 from .._torch import elastic_agent
-from .._torch.elastic_agent import TorchAgent, WorkerPlan
+from .._torch.elastic_agent import TorchAgent
 from . import hooks, round_store
 from .node import Membership, Node
 from .options import Options
 from .reaper import Reaper
-from .workers import Process, Workers
+from .standbys import Standbys
+from .workers import Workers
 
 _ALONE_SECONDS = 3.0
 """How long a node that knows its launch to be over tries to tell the coordinator."""
 _LONGEST_BACKOFF = 60.0
 _FAILURES_REPORTED = 16
+_NO_STORE = "localhost:0"
 
 
 class LaunchEnded(MeshkeeperError):
@@ -98,7 +100,8 @@ class Agent:
         self._upkeep = upkeep
         self.failures: dict[int, ProcessFailure] = {}
         """Of this node's workers in the last round, by rank, as torchrun reports them."""
-        self._options, self._node, self._folder, self._reaper = options, node, folder, reaper
+        self._options, self._node, self._reaper = options, node, reaper
+        self._standbys = Standbys(folder, reaper, options.is_warm)
         self._update = node.attendance.update
         self._reports = hooks.FailureReports(options.on_failure, node.job, reaper, node.say)
         self._workers: Workers | None = None
@@ -121,6 +124,7 @@ class Agent:
                 self._reports.poll()
         finally:
             self._stop_workers(self._signal or signal.SIGTERM, gently=False)
+            self._standbys.close()
             if self._check:
                 self._check.kill()
             self._node.leave(farewell or self._node.state.farewell or "has exited")
@@ -154,6 +158,7 @@ class Agent:
             self._start_workers(orders)
         if self._workers:
             self._monitor(self._workers, orders)
+        self._start_standbys(orders)
         return ""
 
     # ---- Workers
@@ -173,12 +178,20 @@ class Agent:
         )
         self.failures, self._replace_at, self._all_succeeded = {}, {}, None
         os.environ[settings.ROUND] = orders.round.id
-        plan = self._torch.plan(orders.round, orders.seat, address or "localhost:0")
-        self._workers = Workers(plan, self._options, self._obtain, self._catch_signals)
-        self._workers.let_go(is_spare)
+        plan = self._torch.plan(orders.round, orders.seat, address or _NO_STORE)
+        self._workers = Workers(plan, self._options, self._standbys, is_spare, self._catch_signals)
 
-    def _obtain(self, plan: WorkerPlan, local_rank: int) -> Process:
-        return Process(plan, local_rank, self._folder, self._reaper)
+    def _start_standbys(self, orders: pb.Orders) -> None:
+        standbys, workers = self._standbys, self._workers
+        if self._node.state.succeeded or not standbys.is_due(self._options.config.nproc_per_node):
+            return
+        if workers:
+            self._update(may_preload_torch=standbys.may_preload_torch)
+            if not orders.elastic or standbys.may_preload_torch:
+                standbys.start(workers.plan, for_any_seat=orders.elastic)
+        elif orders.preload_torch and not orders.seat.node:
+            standbys.start(self._torch.plan(orders.round, pb.Seat(), _NO_STORE), for_any_seat=True)
+            self._torch.end_round()
 
     def _monitor(self, workers: Workers, orders: pb.Orders) -> None:
         state, processes = self._node.state, workers.processes

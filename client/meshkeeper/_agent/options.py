@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import secrets
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +88,7 @@ def parse(words: Sequence[str]) -> Options:
         (own_address or "").strip("[]"),
         args.master_port or 0,
         getattr(args, "shutdown_timeout", None),
-        not args.no_warm,
+        not args.no_warm and program == sys.executable,
         args.share,
         os.path.abspath(args.rules) if args.rules else "",
         args.check or "",

@@ -2,98 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
 import signal
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
-import psutil
-
-from meshkeeper_proto.limits import MAX_EXCEPTION_LENGTH
-from meshkeeper_proto.v1 import nodes_pb2 as pb
-
-from .._torch.elastic_agent import AdoptedProcesses, WorkerPlan, start_process
-from . import worker_main
+from .._torch.elastic_agent import AdoptedProcesses, WorkerPlan
 from .options import Options
-from .reaper import Reaper
+from .process import Process
+from .standbys import OF_A_SEAT, Standbys
 
 _IDLE_SECONDS = 1.0
 _WRITING_BYTES = 64 << 10
 """A worker that writes this much in `_IDLE_SECONDS` may be saving a checkpoint."""
-# A spare of attempts() gets its rank from the coordinator.
-_OF_A_RANK = (
-    *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"),
-)
-
-
-class Process:
-    """An interpreter that waits at its gate until it is let go."""
-
-    def __init__(self, plan: WorkerPlan, local_rank: int, folder: Path, reaper: Reaper) -> None:
-        self.rank: int | None = None
-        """None for a spare."""
-        self._reaper, self._folder = reaper, Path(tempfile.mkdtemp(dir=folder))
-        os.mkfifo(self._folder / worker_main.GATE)
-        self._gate = os.open(self._folder / worker_main.GATE, os.O_RDWR)
-        command = [sys.executable, "-u", "-m", worker_main.__name__, str(self._folder)]
-        command += (plan.program, *plan.arguments[local_rank])
-        self.handler = start_process(plan, local_rank, command)
-        self.pid: int = self.handler.proc.pid
-        reaper.add(self.pid)
-
-    @property
-    def exit_code(self) -> int | None:
-        code: int | None = self.handler.proc.poll()
-        return code
-
-    def let_go(
-        self, environment: Mapping[str, str], logs: tuple[str, str], options: Options
-    ) -> None:
-        self.rank = int(environment["RANK"]) if "RANK" in environment else None
-        start = {"environment": environment, "logs": logs}
-        text = json.dumps({**start, "share": options.share, "rules": options.rules})
-        (self._folder / "start.json").write_text(text)
-        os.write(self._gate, b"!")
-
-    def failure(self) -> pb.WorkerFailure:
-        failure = pb.WorkerFailure(
-            rank=self.rank, pid=self.pid, exit_code=self.exit_code or 0, at=time.time()
-        )
-        with suppress(OSError, ValueError):
-            word = json.loads((self._folder / worker_main.FAILURE).read_text())
-            word["exception"] = word["exception"][:MAX_EXCEPTION_LENGTH]
-            failure.MergeFrom(pb.WorkerFailure(**word))
-        return failure
-
-    def signal(self, number: int) -> None:
-        """Like torchrun, to all that the worker has started too."""
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
-
-    def has_started(self, pid: int) -> bool:
-        with suppress(OSError):
-            return os.getsid(pid) == self.pid
-        return False
-
-    def bytes_written(self) -> int:
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            return sum(p.io_counters().write_chars for p in (process, *process.children(True)))
-        return 0
-
-    def discard(self) -> None:
-        """A dead worker's children, such as its loader's workers, would keep its sockets open."""
-        self.signal(signal.SIGKILL)
-        self._reaper.remove(self.pid)
-        os.close(self._gate)
-        shutil.rmtree(self._folder, ignore_errors=True)
+# A spare of attempts() gets its rank and its store from the coordinator.
+_NOT_FOR_A_SPARE = (*OF_A_SEAT, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
 
 
 class Workers:
@@ -101,15 +24,16 @@ class Workers:
         self,
         plan: WorkerPlan,
         options: Options,
-        obtain: Callable[[WorkerPlan, int], Process],
+        standbys: Standbys,
+        as_spares: bool,
         after_start: Callable[[], None],
     ) -> None:
-        self._plan, self._options, self._obtain = plan, options, obtain
-        self.processes = {rank: obtain(plan, rank) for rank in plan.environments}
+        self.plan, self._options, self._standbys = plan, options, standbys
+        self.processes = {
+            rank: standbys.obtain(plan, rank, as_spares) for rank in plan.environments
+        }
         handlers = {rank: process.handler for rank, process in self.processes.items()}
         self.context = AdoptedProcesses(plan, handlers, after_start)
-
-    def let_go(self, as_spares: bool) -> None:
         self.context.start()
         for local_rank in self.processes:
             self._let_go(local_rank, as_spares)
@@ -117,17 +41,23 @@ class Workers:
     def replace(self, local_rank: int) -> None:
         """Start a spare of attempts() in the place of a worker that has ended."""
         self.processes[local_rank].discard()
-        process = self.processes[local_rank] = self._obtain(self._plan, local_rank)
+        process = self.processes[local_rank] = self._standbys.obtain(self.plan, local_rank, True)
         self.context.subprocess_handlers[local_rank] = process.handler
         self._let_go(local_rank, as_spare=True)
 
     def _let_go(self, local_rank: int, as_spare: bool) -> None:
-        environment = {**os.environ, **self._plan.environments[local_rank]}
+        environment = {**os.environ, **self.plan.environments[local_rank]}
         if as_spare:
-            environment = {k: v for k, v in environment.items() if k not in _OF_A_RANK}
+            environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_A_SPARE}
             environment["MESHKEEPER_SPARE"] = "1"
-        logs = self.context.stdouts[local_rank], self.context.stderrs[local_rank]
-        self.processes[local_rank].let_go(environment, logs, self._options)
+        record = self._standbys.record_of(local_rank)
+        self.processes[local_rank].let_go(
+            environment,
+            logs=(self.context.stdouts[local_rank], self.context.stderrs[local_rank]),
+            share=self._options.share,
+            rules=self._options.rules,
+            record=str(record.path) if record else "",
+        )
 
     def stop(self, number: signal.Signals, seconds: float, only_while_writing: bool) -> None:
         """Signal the workers, and kill those that are left after `seconds`.

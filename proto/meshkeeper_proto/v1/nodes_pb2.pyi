@@ -283,6 +283,7 @@ class NodeState(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     SUCCEEDED_FIELD_NUMBER: builtins.int
     LAUNCH_SUCCEEDED_FIELD_NUMBER: builtins.int
+    MAY_PRELOAD_TORCH_FIELD_NUMBER: builtins.int
     job: builtins.str
     node: builtins.int
     """Random, chosen by the agent."""
@@ -320,6 +321,8 @@ class NodeState(google.protobuf.message.Message):
     """All of its workers of the round `started` have exited with 0, and none had got a signal."""
     launch_succeeded: builtins.bool
     """The round's nodes have told each other that all of them have succeeded."""
+    may_preload_torch: builtins.bool
+    """Its script imports torch before it changes its environment."""
     @property
     def terms(self) -> global___LaunchTerms: ...
     @property
@@ -369,9 +372,10 @@ class NodeState(google.protobuf.message.Message):
         digest: builtins.bytes = ...,
         succeeded: builtins.bool = ...,
         launch_succeeded: builtins.bool = ...,
+        may_preload_torch: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "round", b"round", "seat", b"seat", "terms", b"terms", "wanted_rank", b"wanted_rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "age", b"age", "beacon", b"beacon", "checked", b"checked", "checkpoints", b"checkpoints", "dead", b"dead", "digest", b"digest", "failures", b"failures", "farewell", b"farewell", "gives_up", b"gives_up", "has_check", b"has_check", "host", b"host", "job", b"job", "launch_succeeded", b"launch_succeeded", "node", b"node", "phase", b"phase", "release", b"release", "role", b"role", "round", b"round", "seat", b"seat", "serial", b"serial", "silent", b"silent", "started", b"started", "stopped", b"stopped", "store_address", b"store_address", "succeeded", b"succeeded", "terms", b"terms", "wanted_rank", b"wanted_rank", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "age", b"age", "beacon", b"beacon", "checked", b"checked", "checkpoints", b"checkpoints", "dead", b"dead", "digest", b"digest", "failures", b"failures", "farewell", b"farewell", "gives_up", b"gives_up", "has_check", b"has_check", "host", b"host", "job", b"job", "launch_succeeded", b"launch_succeeded", "may_preload_torch", b"may_preload_torch", "node", b"node", "phase", b"phase", "release", b"release", "role", b"role", "round", b"round", "seat", b"seat", "serial", b"serial", "silent", b"silent", "started", b"started", "stopped", b"stopped", "store_address", b"store_address", "succeeded", b"succeeded", "terms", b"terms", "wanted_rank", b"wanted_rank", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_wanted_rank", b"_wanted_rank"]) -> typing.Literal["wanted_rank"] | None: ...
 
 global___NodeState = NodeState
@@ -487,6 +491,7 @@ class Orders(google.protobuf.message.Message):
     REPLACE_FIELD_NUMBER: builtins.int
     FORGIVEN_FIELD_NUMBER: builtins.int
     GENTLY_FIELD_NUMBER: builtins.int
+    PRELOAD_TORCH_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     duty: global___Duty.ValueType
@@ -499,6 +504,8 @@ class Orders(google.protobuf.message.Message):
     """The workers run attempts(), so the others go on when one of them fails."""
     gently: builtins.bool
     """With DUTY_WAIT: nothing has failed, so the workers may take their time to save and exit."""
+    preload_torch: builtins.bool
+    """Node rank 0's `may_preload_torch`, for a spare, which has not seen the script run."""
     digest: builtins.bytes
     """Of all the fields above."""
     waiting: builtins.str
@@ -545,11 +552,12 @@ class Orders(google.protobuf.message.Message):
         replace: collections.abc.Iterable[builtins.int] | None = ...,
         forgiven: collections.abc.Iterable[builtins.int] | None = ...,
         gently: builtins.bool = ...,
+        preload_torch: builtins.bool = ...,
         digest: builtins.bytes = ...,
         waiting: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["round", b"round", "seat", b"seat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decisions", b"decisions", "digest", b"digest", "drain", b"drain", "duty", b"duty", "elastic", b"elastic", "forgiven", b"forgiven", "gently", b"gently", "kill", b"kill", "replace", b"replace", "round", b"round", "seat", b"seat", "store_address", b"store_address", "suspects", b"suspects", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decisions", b"decisions", "digest", b"digest", "drain", b"drain", "duty", b"duty", "elastic", b"elastic", "forgiven", b"forgiven", "gently", b"gently", "kill", b"kill", "preload_torch", b"preload_torch", "replace", b"replace", "round", b"round", "seat", b"seat", "store_address", b"store_address", "suspects", b"suspects", "waiting", b"waiting"]) -> None: ...
 
 global___Orders = Orders
 

@@ -29,7 +29,7 @@ _STANDARD_LIBRARY = f"{os.path.dirname(threading.__file__)}/"
 _LAUNCHERS = (
     "<frozen runpy>",
     *(_STANDARD_LIBRARY + part for part in ("runpy.py", "multiprocessing/process.py")),
-    *(_MESHKEEPER + part for part in ("run/_command/", "cli/", "__main__.py")),
+    *(_MESHKEEPER + part for part in ("run/_command/", "_agent/", "cli/", "__main__.py")),
 )
 # Installed packages, and code that was generated or has no file.
 _NOT_THE_USERS = re.compile(r"/(site|dist)-packages/|/torchinductor_|^<")

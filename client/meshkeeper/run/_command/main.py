@@ -13,7 +13,7 @@ from meshkeeper_proto.model.text import printable
 from .._switch import audit, share
 from .._watch import note_exit_call, watch
 from . import relaunching
-from .program import run_program
+from .program import prepare_program, run_program
 
 
 def main(argv: Sequence[str]) -> int:
@@ -39,6 +39,7 @@ def main(argv: Sequence[str]) -> int:
     except MeshkeeperError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 2
+    prepare_program(command, module=options.module)
     try:
         return run_program(command, module=options.module)
     except SystemExit as error:

@@ -14,24 +14,32 @@ from types import ModuleType, TracebackType
 from meshkeeper_proto.errors import MeshkeeperError
 
 
+def prepare_program(command: Sequence[str], *, module: bool) -> None:
+    """Set `sys.argv` and `sys.path` for the program, which modules may read as they load."""
+    target = command[0]
+    sys.argv[:] = ["-m" if module else target, *command[1:]]
+    if module:
+        _search_first(os.getcwd())
+    elif _is_folder_or_archive(target):
+        _search_first(os.path.abspath(target))
+    else:
+        _search_first(os.path.dirname(os.path.realpath(target)))
+
+
 def run_program(command: Sequence[str], *, module: bool) -> int:
-    """Return 0, or let the program's exception or exit go on to the interpreter."""
+    """Run a prepared program. Return 0, or let its exception or exit go on to the interpreter."""
     # `runpy.run_path` would put our `__main__` back when the script returns, and the script's
     # remaining threads and exit handlers could then no longer pickle its classes.
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     target = command[0]
-    sys.argv[:] = ["-m" if module else target, *command[1:]]
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python -m` calls.
     try:
         if module:
-            _search_first(os.getcwd())
             run_module(target)
-        elif pkgutil.get_importer(target) is not None:  # A folder or a zip archive.
-            _search_first(os.path.abspath(target))
+        elif _is_folder_or_archive(target):
             run_module("__main__", alter_argv=False)
         else:
-            _search_first(os.path.dirname(os.path.realpath(target)))
             path = os.path.join(os.getcwd(), target)
             loader = SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
@@ -40,6 +48,10 @@ def run_program(command: Sequence[str], *, module: bool) -> int:
         _hide_our_frames()
         raise
     return 0
+
+
+def _is_folder_or_archive(target: str) -> bool:
+    return pkgutil.get_importer(target) is not None
 
 
 def _search_first(folder: str) -> None:

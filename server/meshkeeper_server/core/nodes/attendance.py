@@ -36,9 +36,9 @@ def on_call(job: Job, state: pb.NodeState) -> Node:
         return node
     if node.state.serial and state.checkpoints > node.state.checkpoints:
         nodes.notes.checkpoint_at = now
-    # These two show in orders: the first in those of its peers, and the second in its own.
-    if state.store_address != node.state.store_address or state.failures != node.state.failures:
-        job.effects.has_orders = True
+    for shown_in_orders in ("store_address", "may_preload_torch", "failures"):
+        if getattr(state, shown_in_orders) != getattr(node.state, shown_in_orders):
+            job.effects.has_orders = True
     node.state, node.is_lost, nodes.has_news = state, False, True
     node.started_at = min(node.started_at, now - state.age)
     launch = launches.live(job)

@@ -65,6 +65,7 @@ def _add_part_in(job: Job, launch: stored.StoredLaunch, node: Node, orders: pb.O
     first = job.nodes.by_id.get(launch.seats[0].node)
     if first and first.state.started == launch.round.number:
         orders.store_address = first.state.store_address
+    orders.preload_torch = bool(first and first.state.may_preload_torch and not seat)
     if seat:
         orders.duty = pb.DUTY_RUN
     elif launch.elastic:

@@ -1,0 +1,86 @@
+"""One worker's process, from the agent's side."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from meshkeeper_proto.limits import MAX_EXCEPTION_LENGTH
+from meshkeeper_proto.v1 import nodes_pb2 as pb
+
+from .._torch.elastic_agent import WorkerPlan, start_process
+from . import worker_main
+from .reaper import Reaper
+
+
+class Process:
+    """An interpreter that waits at its gate until it is let go."""
+
+    def __init__(
+        self, plan: WorkerPlan, local_rank: int, folder: Path, reaper: Reaper, record: str = ""
+    ) -> None:
+        """`record` is the path of a list of modules to import while it waits."""
+        self.rank: int | None = None
+        """None for a spare."""
+        self._reaper, self._folder = reaper, Path(tempfile.mkdtemp(dir=folder))
+        os.mkfifo(self._folder / worker_main.GATE)
+        self._gate = os.open(self._folder / worker_main.GATE, os.O_RDWR)
+        command = [sys.executable, "-u", "-m", worker_main.__name__, str(self._folder), record]
+        command += (plan.program, *plan.arguments[local_rank])
+        self.handler = start_process(plan, local_rank, command)
+        self.pid: int = self.handler.proc.pid
+        reaper.add(self.pid)
+
+    @property
+    def exit_code(self) -> int | None:
+        code: int | None = self.handler.proc.poll()
+        return code
+
+    def let_go(self, environment: Mapping[str, str], **settings: object) -> None:
+        self.rank = int(environment["RANK"]) if "RANK" in environment else None
+        text = json.dumps({"environment": environment, **settings})
+        (self._folder / worker_main.START).write_text(text)
+        os.write(self._gate, b"!")
+
+    def failure(self) -> pb.WorkerFailure:
+        failure = pb.WorkerFailure(
+            rank=self.rank, pid=self.pid, exit_code=self.exit_code or 0, at=time.time()
+        )
+        with suppress(OSError, ValueError):
+            word = json.loads((self._folder / worker_main.FAILURE).read_text())
+            word["exception"] = word["exception"][:MAX_EXCEPTION_LENGTH]
+            failure.MergeFrom(pb.WorkerFailure(**word))
+        return failure
+
+    def signal(self, number: int) -> None:
+        """Like torchrun, to all that the worker has started too."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def has_started(self, pid: int) -> bool:
+        with suppress(OSError):
+            return os.getsid(pid) == self.pid
+        return False
+
+    def bytes_written(self) -> int:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            return sum(p.io_counters().write_chars for p in (process, *process.children(True)))
+        return 0
+
+    def discard(self) -> None:
+        """A dead worker's children, such as its loader's workers, would keep its sockets open."""
+        self.signal(signal.SIGKILL)
+        self._reaper.remove(self.pid)
+        os.close(self._gate)
+        shutil.rmtree(self._folder, ignore_errors=True)
