@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-_MACHINERY: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_MACHINERY: Any = importlib._bootstrap
 _OURS = ("meshkeeper", "meshkeeper_proto")
 _INSTALLED = tuple(
     os.path.join(folder, "")

@@ -140,7 +140,9 @@ class Reports:
             yield 3
         sightings = dict(self._sightings)
         yield len(sightings) // 20
-        known = known_waits.of_generation(self._job, generation, self.last_operation_at, bool(self.stuck))
+        known = known_waits.of_generation(
+            self._job, generation, self.last_operation_at, bool(self.stuck)
+        )
         yield sum(wait.group.members.size for wait in known)
         return Scene(self._job.now, len(generation.seats), sightings, absences, known)
 
