@@ -39,7 +39,7 @@ from tests.support.waiting import wait_until
 
 FIRST, _, LAST = os.environ.get("EXAMPLE_SEEDS", "1-2").partition("-")
 SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
-SEEDS_IN_A_TEST = 10
+SEEDS_IN_A_TEST = 5
 START = re.compile(r"starting after step (\d+) from ([a-z ]+), with (\d) replicas")
 STEPS, FLAGS = 6, ["--steps=6", "--checkpoint-every=4", "--workers=1"]
 
