@@ -21,14 +21,16 @@ NOT_TORCHS = {
     *("_DummyThread", "_is_owned", "_target", "_args", "_kwargs"),  # threading
     *("_SHUTTING_DOWN", "_register_atexit", "_current_exceptions"),  # threading and sys
     *("_bootstrap", "_children"),  # multiprocessing
+    *("_find_and_load", "_find_spec"),  # importlib
     *("_replace", "_asdict", "_fields", "_make"),  # named tuples
-    *("_Z", "_ZTV"),  # C++ symbols
-    *("_dispatch", "_meshkeeper_label"),  # ours
+    *("_dispatch", "_meshkeeper_label", "_is_stopped", "_poll_if_due"),  # ours
+    *("_elastic", "_links"),  # our packages
 }
 
 
 def is_private(name):
-    return bool(re.fullmatch(r"_(?!MESHKEEPER_)[a-zA-Z]\w*", name)) and name not in NOT_TORCHS
+    """The symbols of C++ begin with `_Z`."""
+    return bool(re.fullmatch(r"_(?!MESHKEEPER_|Z)[a-zA-Z]\w*", name)) and name not in NOT_TORCHS
 
 
 def private_part(path):

@@ -86,7 +86,7 @@ class Reporter:
         self.sampler: Sampler | None = None
         self._line, self._crashes, self._training_thread = line, crashes, training_thread
         self._answering_for: int | None = None
-        self._random = random.Random()  # The global one is the script's.
+        self._jitter = random.Random()  # The global one is the script's.
         self._inbox: deque[ToSampler] = deque()
         self._polling = threading.RLock()
         self._sample_cost = self._interval = 0.0
@@ -155,7 +155,7 @@ class Reporter:
                 self._send_positions(conversation, with_stack=not conversation.generation)
         interval = max(_SAMPLE_SECONDS, self._sample_cost / _SHARE_OF_A_CORE)
         # At a fixed rate, the samples could all fall into one phase of a step.
-        self._interval = min(interval, _LONGEST_SAMPLE_SECONDS) * self._random.uniform(0.5, 1.5)
+        self._interval = min(interval, _LONGEST_SAMPLE_SECONDS) * self._jitter.uniform(0.5, 1.5)
         self._asleep_since = time.monotonic()
         return 0.0 if self._inbox else self._interval
 
