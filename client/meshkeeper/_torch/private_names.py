@@ -54,6 +54,7 @@ CLIENT = (
     "torch._C._distributed_c10d._dump_fr_trace_json",
     "torch.distributed.Backend._plugins",
     "torch.distributed.ProcessGroup._device_types",
+    "torch.distributed.ProcessGroup._end_coalescing",
     "torch.distributed.ProcessGroup._get_backend",
     "torch.distributed.ProcessGroup._get_sequence_number_for_group",
     "torch.distributed.ProcessGroup._set_group_name",
@@ -123,6 +124,7 @@ OPTIONAL = (
     "torch.distributed.tensor._random._rng_tracker",
     "torch.distributed._functional_collectives.AsyncCollectiveTensor",
     # Later releases than 2.9.
+    "torch.distributed.elastic.agent.server.SimpleElasticAgent._shutdown_timeout",
     f"{_MESH}.DeviceMesh._concatenate",
     f"{_MESH}.DeviceMesh._get_root_mesh",
     f"{_MESH}.DeviceMesh._stable_hash",
