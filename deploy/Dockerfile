@@ -1,5 +1,5 @@
 # The coordinator, the sidecar and the operator's commands. From the repository's root:
-#   docker build -f deploy/Dockerfile -t meshkeeper:0.2.0 .
+#   docker build -f deploy/Dockerfile -t meshkeeper:0.3.0 .
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build

@@ -8,7 +8,7 @@ from meshkeeper_proto.errors import KINDS
 from meshkeeper_server.core.events import EventKind
 from tests.support.programs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FOLDERS = "benchmarks|client|deploy|docs|examples|proto|server|tests|\\.ci"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -73,13 +73,15 @@ FLAG = r'add\w*\(\s*(?:"-\w",\s*)?"(--[a-z-]+)"'
 COMMANDS = ("client/meshkeeper/cli/**/*.py", "client/meshkeeper/run/_command/*.py")
 SOURCE = ("client/**/*.py", "proto/**/*.py")
 # A process sets these for its own children.
-PRIVATE_VARIABLES = {"MESHKEEPER_SHARING_PARENT", "MESHKEEPER_WRITTEN_RULES"}
+PRIVATE_VARIABLES = {
+    f"MESHKEEPER_{name}" for name in ("SHARING_PARENT", "WATCHED_PARENT", "WRITTEN_RULES", "ROUND")
+}
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("commands.md", in_source(FLAG, *COMMANDS)),
+        ("commands.md", in_source(FLAG, "client/meshkeeper/_agent/*.py", *COMMANDS)),
         ("server.md", in_source(FLAG, "server/**/*.py")),
         ("server.md", {kind.value for kind in EventKind}),
         ("client.md", in_source(r"MESHKEEPER_[A-Z_]+[A-Z]\b", *SOURCE) - PRIVATE_VARIABLES),

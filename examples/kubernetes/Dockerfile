@@ -1,5 +1,5 @@
 # The example Jobs' training image. From the repository's root:
-#   docker build -f examples/kubernetes/Dockerfile -t meshkeeper-example:0.2.0 .
+#   docker build -f examples/kubernetes/Dockerfile -t meshkeeper-example:0.3.0 .
 ARG BASE=python:3.12-slim
 
 FROM ${BASE}

@@ -30,7 +30,7 @@ spec:
       initContainers:
         # A native sidecar: it starts before the trainer, and doesn't keep the Job from completing.
         - name: meshkeeper
-          image: meshkeeper:0.2.0
+          image: meshkeeper:0.3.0
           restartPolicy: Always
           command: [meshkeeper-server, sidecar]
           args:
@@ -52,7 +52,7 @@ spec:
             - {name: meshkeeper, mountPath: /run/meshkeeper}
       containers:
         - name: trainer
-          image: meshkeeper-example:0.2.0
+          image: meshkeeper-example:0.3.0
           command: [torchrun]
           args:
             - --nnodes=2

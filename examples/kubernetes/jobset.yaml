@@ -24,7 +24,7 @@ spec:
               restartPolicy: Never
               containers:
                 - name: trainer
-                  image: meshkeeper-example:0.2.0
+                  image: meshkeeper-example:0.3.0
                   command: [torchrun]
                   args: [--standalone, --nproc-per-node=2, /app/examples/kubernetes/train.py]
                   env:

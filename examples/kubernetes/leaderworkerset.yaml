@@ -27,7 +27,7 @@ spec:
       spec:
         containers:
           - name: trainer
-            image: meshkeeper-example:0.2.0
+            image: meshkeeper-example:0.3.0
             # These pods never complete: a container that exits is started again.
             command: [sh, -c, '"$@" && exec sleep infinity', sh]
             args:

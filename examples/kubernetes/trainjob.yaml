@@ -31,7 +31,7 @@ spec:
                   restartPolicy: Never
                   containers:
                     - name: node
-                      image: meshkeeper-example:0.2.0
+                      image: meshkeeper-example:0.3.0
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
