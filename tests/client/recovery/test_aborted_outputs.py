@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as dcp
 from torch import save
 
 from tests.client.kit import device, on_both_backends, tensor
@@ -109,6 +110,9 @@ def test_no_thread_of_a_script_that_checks_gets_the_garbage_out(server, ranks, a
         for use in uses:
             with pytest.raises(RuntimeError):
                 use()
+        with pytest.raises(dcp.CheckpointException):
+            dcp.save({"weights": gathered}, checkpoint_id=me.folder / "dcp", no_dist=True)
+        assert not (me.folder / "dcp" / ".metadata").exists()
         assert all(isinstance(use.exception(), RuntimeError) for use in blocked)
         assert torch.load(good, "cpu").tolist() == [1, 1]
         assert not (me.folder / "array.npy").exists()

@@ -109,7 +109,7 @@ def test_waits_behave_as_in_plain_torch(server, ranks):
         assert torch._C._distributed_c10d._create_work_from_future(future).wait()
         assert Own().wait() == 2
 
-        # A peer that is later than the steps in which a wait is made.
+        # A peer that is later than the samples in which a lost wait is looked for.
         for operation in (check_group, exchange):
             if me.rank == 0:
                 time.sleep(2.5)
