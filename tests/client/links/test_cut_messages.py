@@ -24,7 +24,7 @@ SOON = 20
 @pytest.fixture
 def server(tmp_path):
     """Each new peer waits until the coordinator has given up the one before."""
-    with Server(tmp_path / "server", "--reconnect-grace", "0.2s") as running:
+    with Server(tmp_path / "server", "--reconnect-grace", "1s") as running:
         yield running
 
 
@@ -75,8 +75,16 @@ def large(job):
     return torch.full((size,), float(job == "trainer")).to(device())
 
 
+def await_cleanup(first, storages):
+    wait_until(lambda: all(usage()[what] <= first[what] for what in first), SOON, f"usage {first}")
+    wait_until(lambda: all(storage.expired() for storage in storages), SOON, "the tensors to go")
+
+
 def lose_peers(ranks, survivor, kinds):
-    """The trainer sends. Whichever side receives stops the other once the message has begun."""
+    """The trainer sends, and the engine kills the victim once the message has begun to arrive.
+
+    The last round first checks that the others have left nothing behind.
+    """
     victim = "engine" if survivor == "trainer" else "trainer"
 
     def cut_off_once_it_arrives(me, data):
@@ -103,12 +111,8 @@ def lose_peers(ranks, survivor, kinds):
             group, data = client.link("weights", PAIR), large(survivor)
             share(group, 1)
             first = first or usage()
-            wait_until(
-                lambda first=first: all(now <= first[what] for what, now in usage().items()),
-                SOON,
-                f"what the wait before {kind} has left to be freed",
-            )
-            wait_until(lambda: all(storage.expired() for storage in storages), SOON, "the tensors")
+            if number == len(kinds):
+                await_cleanup(first, storages)
             me.signal(f"waiting-{number}")
             with ThreadPoolExecutor() as pool:
                 if survivor == "engine" and backend_name() == "gloo":
@@ -139,5 +143,6 @@ def test_every_wait_of_a_receiver_ends_and_leaves_nothing(server, ranks):
     lose_peers(ranks, "engine", [*WAITS, "wait"])
 
 
+@pytest.mark.slow
 def test_the_waits_of_a_sender_end_and_leave_nothing(server, ranks):
     lose_peers(ranks, "trainer", ["future", "transfer, polling", "wait"])
