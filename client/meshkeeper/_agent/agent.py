@@ -21,11 +21,11 @@ from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
-from .._torch import elastic_agent
-from .._torch.elastic_agent import TorchAgent
+from .._torch.patches import elastic_agent
+from .._torch.patches.elastic_agent import TorchAgent
 from . import hooks, round_store
-from .node import Membership, Node
-from .options import Options
+from .node import LocalNode, NodeSettings
+from .options import LaunchOptions
 from .reaper import Reaper
 from .standbys import Standbys
 from .workers import Workers
@@ -42,7 +42,7 @@ class LaunchEnded(MeshkeeperError):
 
 
 def run_agent(
-    options: Options,
+    options: LaunchOptions,
     addresses: tuple[str, ...],
     started_at: float,
     folder: Path,
@@ -60,7 +60,7 @@ def run_agent(
         has_check=bool(options.check),
         phase=pb.NODE_PHASE_CHECKING if options.check else pb.NODE_PHASE_READY,
     )
-    node = Node(Membership(options.job, options.terms, *meeting), state)
+    node = LocalNode(NodeSettings(options.job, options.terms, *meeting), state)
     if options.notice:
         node.say(options.notice)
     os.environ["MESHKEEPER_JOB"] = options.job
@@ -91,8 +91,8 @@ def run_agent(
 class Agent:
     def __init__(
         self,
-        options: Options,
-        node: Node,
+        options: LaunchOptions,
+        node: LocalNode,
         folder: Path,
         reaper: Reaper,
         upkeep: Callable[[], None] | None,

@@ -61,7 +61,7 @@ class ImportRecord:
         return map(json.loads, lines)
 
 
-class Recorder:
+class ImportRecorder:
     def __init__(self, record: ImportRecord) -> None:
         self._record, self._pid = record, os.getpid()
         self._load: Callable[[str, Any], Any] = _MACHINERY._find_and_load

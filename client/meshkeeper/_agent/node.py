@@ -28,7 +28,7 @@ _GOODBYE_SECONDS = 3.0
 
 
 @dataclass(frozen=True, slots=True)
-class Membership:
+class NodeSettings:
     job: str
     terms: pb.LaunchTerms
     addresses: tuple[str, ...]
@@ -40,19 +40,19 @@ class Membership:
     store_port: int = 0
 
 
-class Node:
-    def __init__(self, membership: Membership, state: pb.NodeState) -> None:
+class LocalNode:
+    def __init__(self, node_settings: NodeSettings, state: pb.NodeState) -> None:
         """`state` has what only the agent knows, such as the number of workers."""
-        self.job, self._membership = membership.job, membership
+        self.job, self._settings = node_settings.job, node_settings
         self.on_decision: Callable[[pb.Decision], None] = lambda decision: self.say(decision.text)
-        host = membership.own_address or reachable_host(membership.addresses)
-        self.store = RoundStore(host, membership.store_port)
+        host = node_settings.own_address or reachable_host(node_settings.addresses)
+        self.store = RoundStore(host, node_settings.store_port)
         self._beacon = beacon.Beacon(host)
         state.job, state.node, state.release = self.job, secrets.randbits(63) + 1, RELEASE
         state.host, state.beacon = settings.host_name(), self._beacon.address
-        state.terms.CopyFrom(membership.terms)
-        dialer = Dialer(membership.addresses, Credentials.from_environment())
-        self.attendance = Attendance(dialer, state, membership.started_at)
+        state.terms.CopyFrom(node_settings.terms)
+        dialer = Dialer(node_settings.addresses, Credentials.from_environment())
+        self.attendance = Attendance(dialer, state, node_settings.started_at)
         self._orders = pb.Orders()
         self._decided: int | None = None
         """The serial of the last decision that this node has heard of."""
@@ -123,7 +123,7 @@ class Node:
             if orders.duty in (pb.DUTY_WAIT, pb.DUTY_RUN_SPARES) and not orders.seat.node:
                 self.say_once(f"keeps {self.state.host} as a spare")
             return
-        if waited >= self._membership.join_seconds:
+        if waited >= self._settings.join_seconds:
             raise MissingRanksError(
                 f"{self.job} did not start within {waited:.0f} s: it {orders.waiting}.\n"
                 "Run the same command on every node. To wait longer, pass "

@@ -21,13 +21,13 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 from .._arguments import settings
 from ..run._rules import load_rules
 from .rendezvous import BACKEND
-from .terms import Patience, digest, launch_terms
+from .terms import JoinTimes, digest, launch_terms
 
 _REPLACED_BACKENDS = ("static", "c10d")
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class LaunchOptions:
     config: LaunchConfig
     script: str
     program: str
@@ -50,7 +50,7 @@ class Options:
     """Of flags that are not needed, to follow the job's name."""
 
 
-def parse(words: Sequence[str]) -> Options:
+def parse(words: Sequence[str]) -> LaunchOptions:
     args = _parser().parse_args(words)
     nodes = _node_range(args)
     _refuse_what_cannot_apply(args)
@@ -60,8 +60,8 @@ def parse(words: Sequence[str]) -> Options:
         command.append(args.rdzv_id)
     own_address = args.local_addr or (args.master_addr if node_rank == 0 or nodes[1] == 1 else "")
     config, program, arguments = _as_torchrun_would(args)
-    patience = Patience.of(config.rdzv_configs)
-    terms = launch_terms(command, nodes, patience.last_call)
+    times = JoinTimes.of(config.rdzv_configs)
+    terms = launch_terms(command, nodes, times.last_call)
     is_named = args.job is not None or settings.job(None) or args.rdzv_id != "none"
     if args.standalone or (nodes[1] == 1 and not is_named and not settings.run_id()):
         terms.id = secrets.token_hex(8)  # The same command elsewhere is no spare of this one.
@@ -76,14 +76,14 @@ def parse(words: Sequence[str]) -> Options:
     config.rdzv_backend, config.run_id = BACKEND, job if args.rdzv_id == "none" else args.rdzv_id
     if args.rules:
         load_rules(args.rules)  # A mistake in it would otherwise end each worker.
-    return Options(
+    return LaunchOptions(
         config,
         args.training_script,
         program,
         arguments,
         job,
         terms,
-        patience.join,
+        times.join,
         node_rank,
         (own_address or "").strip("[]"),
         args.master_port or 0,

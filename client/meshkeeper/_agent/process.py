@@ -18,12 +18,12 @@ import psutil
 from meshkeeper_proto.limits import MAX_EXCEPTION_LENGTH
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
-from .._torch.elastic_agent import WorkerPlan, start_process
+from .._torch.patches.elastic_agent import WorkerPlan, start_process
 from . import worker_main
 from .reaper import Reaper
 
 
-class Process:
+class WorkerProcess:
     """An interpreter that waits at its gate until it is let go."""
 
     def __init__(

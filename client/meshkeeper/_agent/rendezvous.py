@@ -27,8 +27,8 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
 from . import round_store
-from .node import Membership, Node
-from .terms import Patience, launch_terms
+from .node import LocalNode, NodeSettings
+from .terms import JoinTimes, launch_terms
 
 BACKEND = "meshkeeper"
 
@@ -43,24 +43,24 @@ def create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
     return Rendezvous(node, parameters.run_id)
 
 
-def _node_for_torchrun(parameters: RendezvousParameters) -> Node:
+def _node_for_torchrun(parameters: RendezvousParameters) -> LocalNode:
     job = settings.job(None) if parameters.run_id == "none" else check_job_name(parameters.run_id)
     if not job:
         raise InvalidConfigError(
             "--rdzv-backend meshkeeper needs the job's name: pass --rdzv-id JOB"
         )
     os.environ.setdefault("MESHKEEPER_JOB", job)
-    patience, nodes = Patience.of(parameters.config), (parameters.min_nodes, parameters.max_nodes)
-    terms = launch_terms(_script_and_arguments(), nodes, patience.last_call)
+    times, nodes = JoinTimes.of(parameters.config), (parameters.min_nodes, parameters.max_nodes)
+    terms = launch_terms(_script_and_arguments(), nodes, times.last_call)
     terms.torchrun = True
     # Launchers that call torchrun pass their own default endpoint, so the variable comes first.
     is_named = "MESHKEEPER_ADDRESS" not in os.environ and parameters.endpoint
     addresses = settings.addresses(parameters.endpoint if is_named else None)
     os.environ.setdefault("MESHKEEPER_ADDRESS", ",".join(addresses))
     own = parameters.local_addr or ""
-    membership = Membership(job, terms, addresses, patience.join, time.monotonic(), own)
+    node_settings = NodeSettings(job, terms, addresses, times.join, time.monotonic(), own)
     # torchrun numbers the workers itself, so the coordinator needn't know how many there are.
-    node = Node(membership, pb.NodeState(phase=pb.NODE_PHASE_READY, workers=1))
+    node = LocalNode(node_settings, pb.NodeState(phase=pb.NODE_PHASE_READY, workers=1))
     atexit.register(node.leave, "has exited")  # After a signal, torchrun skips `shutdown`.
     return node
 
@@ -72,7 +72,7 @@ def _script_and_arguments() -> list[str]:
 
 
 class Rendezvous(RendezvousHandler):
-    def __init__(self, node: Node, run_id: str) -> None:
+    def __init__(self, node: LocalNode, run_id: str) -> None:
         self._node, self._run_id = node, run_id
         self._is_told_to_stop = False
 

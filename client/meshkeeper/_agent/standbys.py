@@ -11,9 +11,9 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .._torch.elastic_agent import WorkerPlan
+from .._torch.patches.elastic_agent import WorkerPlan
 from .imports import ImportRecord
-from .process import Process
+from .process import WorkerProcess
 from .reaper import Reaper
 
 OF_A_SEAT = ("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")
@@ -24,7 +24,7 @@ _SETTLE_SECONDS = 2.0
 
 @dataclass(frozen=True, slots=True)
 class _Standby:
-    process: Process
+    process: WorkerProcess
     seat: list[str] | None
     """None if it suits any."""
 
@@ -47,7 +47,7 @@ class Standbys:
         record = self.record_of(0)
         return bool(record and any(name.split(".")[0] == "torch" for name in record.modules()))
 
-    def obtain(self, plan: WorkerPlan, local_rank: int, as_spare: bool) -> Process:
+    def obtain(self, plan: WorkerPlan, local_rank: int, as_spare: bool) -> WorkerProcess:
         """A standby if one suits, and else a cold process."""
         seat, record = [] if as_spare else _seat(plan, local_rank), self.record_of(local_rank)
         standby, is_edited = self._waiting.pop(local_rank, None), record and record.is_outdated()
@@ -60,7 +60,7 @@ class Standbys:
             return standby.process
         if standby:
             _end(standby)
-        return Process(plan, local_rank, self._folder, self._reaper)
+        return WorkerProcess(plan, local_rank, self._folder, self._reaper)
 
     def is_due(self, count: int) -> bool:
         """Whether standbys are missing, and it is time to start them."""
@@ -80,7 +80,7 @@ class Standbys:
                 kept = {k: v for k, v in environment.items() if k not in OF_A_SEAT}
                 record, own = self._only_torch, replace(plan, environments={local_rank: kept})
             assert record
-            process = Process(own, local_rank, self._folder, self._reaper, str(record.path))
+            process = WorkerProcess(own, local_rank, self._folder, self._reaper, str(record.path))
             self._waiting[local_rank] = _Standby(process, None if for_any_seat else seat)
 
     def close(self) -> None:

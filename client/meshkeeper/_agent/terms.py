@@ -22,13 +22,13 @@ _WITHOUT_EFFECT = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class JoinTimes:
     join: float
     """Seconds that a node waits for its launch's first round."""
     last_call: float
 
     @staticmethod
-    def of(conf: Mapping[str, Any]) -> Patience:
+    def of(conf: Mapping[str, Any]) -> JoinTimes:
         """From `--rdzv-conf`, with the keys and defaults of torch's own backends."""
         values = {"timeout": _JOIN_SECONDS, "last_call_timeout": _LAST_CALL_SECONDS}
         for key, value in conf.items():
@@ -42,7 +42,7 @@ class Patience:
             if not str(value).replace(".", "", 1).isdecimal():
                 raise InvalidConfigError(f"--rdzv-conf {key} is {quoted(value)}; write seconds")
             values[key] = float(value)
-        return Patience(values.get("join_timeout", values["timeout"]), values["last_call_timeout"])
+        return JoinTimes(values.get("join_timeout", values["timeout"]), values["last_call_timeout"])
 
 
 def launch_terms(

@@ -25,7 +25,7 @@ from .._runtime.children import die_with_parent
 from ..run import share, watch
 from ..run._command.program import prepare_program, run_program
 from ..run._watch import note_exit_call
-from .imports import ImportRecord, Recorder
+from .imports import ImportRecord, ImportRecorder
 
 GATE, START, FAILURE = "gate", "start.json", "failure.json"
 
@@ -58,7 +58,7 @@ def main() -> int:
         if start["record"]:
             own_record = ImportRecord(Path(start["record"]))
             own_record.add_file(program[0])
-            Recorder(own_record).start()
+            ImportRecorder(own_record).start()
         return run_program(program, module=is_module)
     except BaseException as error:
         if isinstance(error, SystemExit):

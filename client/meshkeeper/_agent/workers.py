@@ -7,9 +7,9 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
-from .._torch.elastic_agent import AdoptedProcesses, WorkerPlan
-from .options import Options
-from .process import Process
+from .._torch.patches.elastic_agent import AdoptedProcesses, WorkerPlan
+from .options import LaunchOptions
+from .process import WorkerProcess
 from .standbys import OF_A_SEAT, Standbys
 
 _IDLE_SECONDS = 1.0
@@ -23,7 +23,7 @@ class Workers:
     def __init__(
         self,
         plan: WorkerPlan,
-        options: Options,
+        options: LaunchOptions,
         standbys: Standbys,
         as_spares: bool,
         after_start: Callable[[], None],
@@ -84,5 +84,5 @@ class Workers:
         for process in self.processes.values():
             process.discard()
 
-    def _running(self) -> Iterable[Process]:
+    def _running(self) -> Iterable[WorkerProcess]:
         return (process for process in self.processes.values() if process.exit_code is None)

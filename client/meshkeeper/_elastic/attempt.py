@@ -22,7 +22,7 @@ from .._protocol.requests import ANSWER_SECONDS
 from .._runtime import process
 from .._runtime.membership import Membership
 from . import causes, entries, snapshot, state_dicts
-from .copies import NO_COMMIT, Comparison, Copies, Copy, Label
+from .copies import NO_COMMIT, Copies, Copy, Label, ReplicaComparison
 from .entries import Checksums
 from .positions import MeshPosition, Target, axes_of
 from .replicas import Replicas
@@ -255,7 +255,7 @@ class Attempt:
             ) from error
         parts.write(buffer, with_checksums=not alone)
         positions = self._positions(target)
-        comparison = Comparison(positions, target.replicated if target else None)
+        comparison = ReplicaComparison(positions, target.replicated if target else None)
         copy = Copy(label, positions, parts.outline, buffer, comparison)
         copies.held.append(copy)
         checksums = entries.checksums_of(parts.outline)

@@ -36,7 +36,7 @@ NO_COMMIT = Label(0, 0)
 
 
 @dataclass(slots=True)
-class Comparison:
+class ReplicaComparison:
     """How the state of the rank that committed differed from its replicas'."""
 
     origin: tuple[MeshPosition, ...]
@@ -59,7 +59,7 @@ class Copy:
     """Of the rank that made or last restored it, in each mesh that it had."""
     outline: Outline
     buffer: HostBuffer
-    comparison: Comparison
+    comparison: ReplicaComparison
 
     @property
     def is_whole(self) -> bool:

@@ -36,8 +36,8 @@ traffic       ProcessGroup.               Meshkeeper first    a recovery keeps  
               recv_anysource and          builds a default    only groups with    ends the counting
               monitored_barrier; kernels  group, or counts    no message under    for one group
               for functional transfers    on a group          way
-failed_       a wait step                 with `traffic`      a Work doesn't say  never
-collectives                                                   whose it is
+failed_collectives  a wait step           with `traffic`      a Work doesn't say  never
+                                                              whose it is
 link_results  ProcessGroup's operations;  the first link      an aborted one      never; it acts
               a wait step; get_future and                     raises nothing      only on links
               is_completed
@@ -72,9 +72,12 @@ failures      a wait step; a kernel for   sharing first       to raise the      
 handle_names  ProcessGroup.group_name;    sharing joins a job meshes find a       never
               DeviceMesh's pickling and                       group by its name
               _stable_hash
-handle_       what aborts, shuts down or  likewise            one holder must not never
-controls      shrinks a group, or sets                        silently change the
+handle_controls  what aborts, shuts down  likewise            one holder must not never
+              or shrinks a group, or sets                     silently change the
               its timeout                                     others' backends
+elastic_agent  the class of torchrun's    only in the agent   to start workers    after each call
+              agent, and its              of `launch`         early, and follow
+              start_processes                                 the coordinator
 spawning      multiprocessing.spawn.      audit(), share() or spawned ranks must  never
               get_preparation_data        watching starts     inherit the choice;
                                                               children's stacks

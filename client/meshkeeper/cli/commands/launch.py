@@ -24,7 +24,7 @@ from ..output.tables import safe_lines
 from ..private import PrivateCoordinator, Sidecar
 
 if TYPE_CHECKING:
-    from ..._agent.options import Options
+    from ..._agent.options import LaunchOptions
 
 _DRAIN_POLL_SECONDS = 0.25
 
@@ -48,7 +48,7 @@ def launch(words: Sequence[str]) -> int:
         return 128 + signal.SIGINT
 
 
-def _run_agent(options: Options, started_at: float, stack: ExitStack) -> int:
+def _run_agent(options: LaunchOptions, started_at: float, stack: ExitStack) -> int:
     from ..._agent.agent import run_agent
     from ..._agent.reaper import Reaper
 
