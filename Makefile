@@ -30,14 +30,14 @@ demo: $(READY) ## Run `meshkeeper demo`
 test-quick: $(READY) ## About a minute of tests: the protocol, the core and one job on real ranks
 	$(PYTEST) tests/*.py tests/proto tests/server/core tests/server/rpc \
 		tests/client/arguments tests/client/runtime/test_reuse.py \
-		-m 'not slow and not nccl' $(ARGS)
+		-m 'not slow and not long and not nccl' $(ARGS)
 
 # One process runs the tests that start ranks, one at a time, and a second runs all the others.
 test: $(READY) etcd ## The tests, on real ranks, gRPC, SQLite and etcd
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not slow and not nccl' $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not slow and not long and not nccl' $(ARGS)
 
 test-slow: $(READY) etcd ## The tests that take too long for `make test`
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not nccl' $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not long and not nccl' $(ARGS)
 
 CUDA_TORCH ?= torch==2.14.1
 
@@ -92,6 +92,9 @@ page-picture: $(READY) ## Take the README's picture of the page again, with Chro
 # torch is installed only half way through, because everything but the ranks must run without it.
 check-wheel: $(READY) ## Build the wheel, and try it outside the checkout as a user would
 	TORCH='$(TORCH)' $(BIN)/python tests/client/cli/check_wheel.py
+
+test-long: $(READY) etcd ## The tests that take too long for CI
+	$(PYTEST) -m 'long and not nccl' $(ARGS)
 
 SCHEDULES ?= 100000
 

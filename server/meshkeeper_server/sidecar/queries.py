@@ -9,7 +9,7 @@ import grpc
 from meshkeeper_proto.errors import AccessDeniedError
 from meshkeeper_proto.transport.dialing import Dialer
 
-from .upstream import Context, Ending, explain_failure
+from .upstream import CallEnding, Context, explain_failure
 
 FORWARDED = (
     "Attend",
@@ -43,4 +43,4 @@ async def refuse(requests: AsyncIterator[bytes], context: Context) -> None:
         "a sidecar carries only workers, nodes, `get`, `describe`, `diagnose` and `events`. "
         "Use the coordinator's own address for anything else."
     )
-    await Ending(grpc.StatusCode.PERMISSION_DENIED, error).abort(context)
+    await CallEnding(grpc.StatusCode.PERMISSION_DENIED, error).abort(context)

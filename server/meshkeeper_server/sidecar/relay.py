@@ -23,7 +23,7 @@ from meshkeeper_proto.transport.dialing import Dialer
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 
-from .upstream import Context, Ending, explain_failure
+from .upstream import CallEnding, Context, explain_failure
 
 log = logging.getLogger(__name__)
 
@@ -101,12 +101,12 @@ class _Upstream:
         self.outbox: _Queue[pb.WorkerMessage] = _Queue()
         self.routes: dict[int, _Route] = {}
         self.wanted = asyncio.Event()
-        self.ended: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self.ended: asyncio.Future[CallEnding] = asyncio.get_running_loop().create_future()
         self._vanished: dict[_Inbox, asyncio.TimerHandle] = {}
         self._world_size = 0
         """The world size in the latest Hello."""
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: CallEnding) -> None:
         if not self.ended.done():
             self.ended.set_result(ending)
 
@@ -145,7 +145,9 @@ class _Upstream:
                 continue
             if route.inbox.size > MAX_ANSWER_BYTES:
                 # If we ended only this worker's stream, the coordinator would never hear of that.
-                self.end(Ending.unavailable("a worker stopped reading, so the sidecar reconnects"))
+                self.end(
+                    CallEnding.unavailable("a worker stopped reading, so the sidecar reconnects")
+                )
                 return
             route.inbox.put(message)
 
@@ -220,7 +222,7 @@ class Relay:
     def stop(self) -> None:
         """End the local streams. `run` returns once what they sent has gone upstream."""
         self._stopping = True
-        self._upstream.end(Ending.unavailable("the sidecar is stopping"))
+        self._upstream.end(CallEnding.unavailable("the sidecar is stopping"))
         self._upstream.finish()
         self._upstream.wanted.set()
 
@@ -251,13 +253,13 @@ _Call = grpc.aio.StreamStreamCall[pb.WorkerBatch, pb.CoordinatorBatch]
 
 async def _read_local(
     requests: AsyncIterator[bytes], upstream: _Upstream, inbox: _Inbox
-) -> Ending | None:
+) -> CallEnding | None:
     async for data in requests:
         try:
             upstream.send(pb.WorkerBatch.FromString(data).messages, inbox)
         except DecodeError:
             error = InvalidConfigError("the sidecar got a message that is no WorkerBatch")
-            return Ending(grpc.StatusCode.INVALID_ARGUMENT, error)
+            return CallEnding(grpc.StatusCode.INVALID_ARGUMENT, error)
         await upstream.outbox.wait_for_room()
     return None
 

@@ -14,15 +14,15 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @dataclass(frozen=True)
-class Ending:
+class CallEnding:
     """The status that ends a local call. It never names the leader: callers stay on the socket."""
 
     code: grpc.StatusCode
     error: MeshkeeperError
 
     @staticmethod
-    def unavailable(reason: str) -> Ending:
-        return Ending(grpc.StatusCode.UNAVAILABLE, CoordinatorUnavailableError(reason))
+    def unavailable(reason: str) -> CallEnding:
+        return CallEnding(grpc.StatusCode.UNAVAILABLE, CoordinatorUnavailableError(reason))
 
     @property
     def is_refusal(self) -> bool:
@@ -35,11 +35,11 @@ class Ending:
 
 def explain_failure(
     dialer: Dialer, error: grpc.aio.AioRpcError, lasted: float = 0.0
-) -> tuple[Ending, float]:
+) -> tuple[CallEnding, float]:
     """What to pass on for a failed call, and the seconds to pause before the next one."""
     refusal = dialer.refusal(error)
     # Move to the next address even after a refusal: a former leader's may now be another server's.
     pause = dialer.failed(error, lasted)
     if refusal:
-        return Ending(error.code(), refusal), 0.0
-    return Ending.unavailable(f"the sidecar has no coordinator: {dialer.last_problem}"), pause
+        return CallEnding(error.code(), refusal), 0.0
+    return CallEnding.unavailable(f"the sidecar has no coordinator: {dialer.last_problem}"), pause
