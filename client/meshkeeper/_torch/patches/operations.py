@@ -19,7 +19,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -134,13 +134,20 @@ def _register_kernels() -> torch.library.Library:
     return library
 
 
+@cache  # Calls on a keyset are slow, and a process meets only a few different ones.
+def _read_keys(raw: int) -> tuple[Any, bool, bool]:
+    """The keys below ours, whether the tensors are the meta tensors of tracing, and on the CPU."""
+    keys: Any = torch.DispatchKey
+    keyset = torch.DispatchKeySet.from_raw_repr(raw)
+    below = keyset & torch._C._dispatch_keyset_full_after(keys.BackendSelect)
+    return below, keyset.has(keys.Meta), keyset.has(keys.CPU)
+
+
 def _kernel(operator: Any, kind: str, arguments: list[str]) -> Any:
     places = {name: place for place, name in enumerate(arguments)}
     group_at, tag_at = places["process_group"], places.get("tag")
     peer_at = places.get("dst", places.get("src"))
     collective = IssuedOperation(kind)
-    keys: Any = torch.DispatchKey
-    below, meta, cpu = torch._C._dispatch_keyset_full_after(keys.BackendSelect), keys.Meta, keys.CPU
     unbox, redispatch = ProcessGroup.unbox, operator._handle.redispatch_boxed
 
     def start(keyset: Any, args: Any, kwargs: Any, **changes: int) -> Any:
@@ -152,22 +159,23 @@ def _kernel(operator: Any, kind: str, arguments: list[str]) -> Any:
         return redispatch(keyset, **(named | changes))
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        group, keyset, gate = unbox(args[group_at]), keyset & below, None
-        operation, followers = collective, []
-        if not keyset.has(meta):  # Tracing uses meta tensors, and sends nothing.
-            if tag_at is not None:
-                peer = None if peer_at is None else args[peer_at]
-                operation = IssuedOperation(kind, peer, args[tag_at])
-            elif kind == "monitored_barrier":
-                operation = IssuedOperation(kind, timeout=args[places["timeout"]] / 1000)
-            for check in _screens:
-                check(group)
-            for listener in _listeners.get(group, ()):
-                if follower := listener(operation):
-                    followers.append(follower)
-            gate = _gates.get(group)
-        if gate:
-            started = gate(operation, keyset.has(cpu), partial(start, keyset, args, kwargs))
+        keyset, is_traced, on_cpu = _read_keys(keyset.raw_repr())
+        if is_traced:
+            return redispatch(keyset, *args, **kwargs)
+        group, operation = unbox(args[group_at]), collective
+        if tag_at is not None:
+            peer = None if peer_at is None else args[peer_at]
+            operation = IssuedOperation(kind, peer, args[tag_at])
+        elif kind == "monitored_barrier":
+            operation = IssuedOperation(kind, timeout=args[places["timeout"]] / 1000)
+        for check in _screens:
+            check(group)
+        followers = []
+        for listener in _listeners.get(group, ()):
+            if follower := listener(operation):
+                followers.append(follower)
+        if gate := _gates.get(group):
+            started = gate(operation, on_cpu, partial(start, keyset, args, kwargs))
         else:
             started = redispatch(keyset, *args, **kwargs)
         for follower in followers:
