@@ -21,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import meshkeeper
+from meshkeeper._torch import handles
 from meshkeeper._torch.patches import operations
 from tests.support.ranks import Rank, Ranks
 from tests.support.servers import Server
@@ -64,9 +65,10 @@ def measure(folder: Path, repeats: int) -> Iterator[Row]:
 def _rank(me: Rank, repeats: int) -> tuple[dict[tuple[str, bool], list[float]], dict[str, int]]:
     meshkeeper.share("bench")
     dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (1, _WORLD_SIZE), mesh_dim_names=("pp", "dp"))["dp"]
+    # Without a backend of its own, the mesh would take the default group, and ask for none.
+    mesh = init_device_mesh("cpu", (_WORLD_SIZE,), backend_override={0: "gloo"})
     group = mesh.get_group()
-    if group.group_name != dist.group.WORLD.group_name or group not in operations._gates:
+    if group is dist.group.WORLD or handles.shared_group(group) is not dist.group.WORLD:
         raise BenchmarkError("the group is not merged and guarded")
     sharded = _model()
     for module in (*sharded[::2], sharded):
