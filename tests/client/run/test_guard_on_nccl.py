@@ -79,6 +79,7 @@ def test_transfers_are_compared_since_nccl_has_no_tags(server, ranks):
         assert [exchange(at) for at in (0, 1, 1, 0)] == [1, 2, 2, 1]
         with pytest.raises(UnsafeSharingError, match="in different orders"):
             exchange(me.rank)
+            me.wait_for("never")  # A small send may end at once. The error interrupts this wait.
         me.sync()
 
     ranks.run(program, 2)

@@ -116,7 +116,7 @@ def test_a_side_channel_is_a_hand_made_gloo_group_over_the_world(server, ranks, 
         start(me, rules=rules)
         groups = [dist.new_group(), dist.new_group([1, 0], backend="gloo")]
         groups.append(dist.new_group(group_desc="merged"))
-        groups.append(init_device_mesh("cpu", (1, 2)).get_group(1))
+        groups.append(init_device_mesh("cpu", (2,), backend_override={0: "gloo"}).get_group())
         assert [are_merged(group, dist.group.WORLD) for group in groups] == [
             False,
             False,

@@ -12,16 +12,16 @@ from collections.abc import Callable
 
 from torch.distributed import Store
 
-from .order import Claim
+from .order import OrderClaim
 
 _EMPTY = '[0, ["", 0, 0, 0]]'
 
 
 class Board:
-    def __init__(self, name: str, readers: int, vouch: Callable[[Claim], bool] | None) -> None:
+    def __init__(self, name: str, readers: int, vouch: Callable[[OrderClaim], bool] | None) -> None:
         """Without `vouch`, this member only posts."""
         self.name = name
-        self.open_claims: set[Claim] = set()
+        self.open_claims: set[OrderClaim] = set()
         """This member's, each of which stays here until all readers have vouched for it."""
         self._counts_per_claim = readers + 1
         self._vouch = vouch
@@ -31,7 +31,7 @@ class Board:
         key = f"{self.name}/claim"
         posted = store.compare_set(key, "", _EMPTY).decode()  # Unlike `get`, it never waits.
         serial, fields = json.loads(posted)
-        claim = Claim(*fields)
+        claim = OrderClaim(*fields)
         if self._vouch and serial > self._last_read:
             self._last_read = serial
             if self._vouch(claim):

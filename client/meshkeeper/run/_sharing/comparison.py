@@ -15,7 +15,7 @@ from .board import Board
 from .gloo_messages import GlooMessages
 from .group_failure import GroupFailure
 from .messenger import Messenger, wait_until
-from .order import Claim, Holder, Order, Run
+from .order import Holder, Order, OrderClaim, Run
 
 _GLOO_SECONDS = 0.005
 """How long to wait for the peers' messages on Gloo before asking through the store too."""
@@ -63,7 +63,9 @@ class Comparison:
 
     def compare(self, order: Order, position: int, holder: Holder, kind: str, ask: bool) -> None:
         """Keep the promise for this position, if there is one. With `ask`, hear all members too."""
-        own = Claim(order.name, position, holder.number, self._rank, f"{kind} at {call_site()}")
+        own = OrderClaim(
+            order.name, position, holder.number, self._rank, f"{kind} at {call_site()}"
+        )
         timeout = groups.get_timeout(self._group)
         patience = min(max(_PATIENCE_SECONDS, 3 * self._messenger.interval), timeout / 2)
 
@@ -90,14 +92,14 @@ class Comparison:
         known = self._orders.get(name)
         return known or self._orders.setdefault(name, Order(name, Run(0, self._first), rank))
 
-    def _compare_on_gloo(self, own: Claim, patience: float) -> None:
+    def _compare_on_gloo(self, own: OrderClaim, patience: float) -> None:
         """The messages of all members settle it, and so do their promises, whichever come first."""
         exchange = self.messages.to_all(own[:4])
 
         def is_settled(block: bool = False) -> bool:
             is_complete = exchange.collect(block)
             while exchange.received:
-                if not (theirs := Claim(*exchange.received.popitem()[1])).agrees_with(own):
+                if not (theirs := OrderClaim(*exchange.received.popitem()[1])).agrees_with(own):
                     self._failure.disagree(own, theirs)
             return is_complete or bool(self._failure.cause)
 
@@ -108,7 +110,7 @@ class Comparison:
             pass
 
     def _ask(
-        self, rank: int | None, own: Claim, is_known: Callable[[], bool], limit: float
+        self, rank: int | None, own: OrderClaim, is_known: Callable[[], bool], limit: float
     ) -> bool:
         """Have one member, or all, vouch for a claim. False if it is still open after `limit`."""
         board = self._boards.setdefault(rank, Board(f"{self._failure.name}/{rank}", 1, None))
@@ -125,11 +127,11 @@ class Comparison:
         finally:
             board.open_claims.discard(own)
 
-    def _vouch(self, claim: Claim) -> bool:
+    def _vouch(self, claim: OrderClaim) -> bool:
         order = self._orders.get(claim.order) or self._pair(claim.rank)
         if claim.rank != self._rank and (holder := order.vouch(claim)):
             self._failure.disagree(
-                Claim(claim.order, claim.position, holder.number, self._rank), claim
+                OrderClaim(claim.order, claim.position, holder.number, self._rank), claim
             )
             return False
         return True

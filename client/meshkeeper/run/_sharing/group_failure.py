@@ -19,7 +19,7 @@ from ..._health import interrupts
 from ..._torch import groups, severing
 from .._advice import Origin, separating_rules
 from .messenger import Messenger
-from .order import Claim, Holder, Order
+from .order import Holder, Order, OrderClaim
 
 log = logging.getLogger("meshkeeper")
 
@@ -51,7 +51,7 @@ class GroupFailure:
             self._publish_and_act(cause)
             raise UnsafeSharingError(cause.text, ranks=cause.ranks)
 
-    def disagree(self, *claims: Claim) -> None:
+    def disagree(self, *claims: OrderClaim) -> None:
         by_rank = sorted(claims, key=lambda claim: claim.rank)
         self._record(
             f"the members of {self._identity} use its duplicates in different orders, so it was "
@@ -61,7 +61,7 @@ class GroupFailure:
             min(claim.position for claim in claims),
         )
 
-    def give_up(self, own: Claim, reason: str) -> None:
+    def give_up(self, own: OrderClaim, reason: str) -> None:
         text = f"the members of {self._identity} can't compare their order, because {reason}:\n"
         self._record(text + self._line(own), [own.rank], own.order, own.position)
 
@@ -119,7 +119,7 @@ class GroupFailure:
             return f"duplicate {number + 1} from {printable(origin.site, 300)}"
         return "the default group" if self._group is groups.default_group() else "another duplicate"
 
-    def _line(self, claim: Claim) -> str:
+    def _line(self, claim: OrderClaim) -> str:
         what = f"{printable(claim.text, 300)} on {self._label(claim.handle)}"
         return f"  on rank {claim.rank}, number {claim.position + 1} is {what}\n"
 

@@ -1,7 +1,7 @@
 """The order in which one member starts operations on the handles of a shared backend.
 
 The backend matches operations by their position alone. So all is well as long as, at each position,
-all members use the same handle. A member that needs to know states a `Claim`, and waits until the
+all members use the same handle. A member that needs to know states a claim, and waits until the
 others have vouched for it. One that has passed that position looks at what it did there. One that
 hasn't promises to stop there if its handle differs, so an asynchronous operation needs no slow
 peer to arrive.
@@ -27,7 +27,7 @@ class Holder:
     """None unless it has asked for one."""
 
 
-class Claim(NamedTuple):
+class OrderClaim(NamedTuple):
     """Which handle one member uses at one position."""
 
     order: str
@@ -36,7 +36,7 @@ class Claim(NamedTuple):
     rank: int
     text: str = "an operation"
 
-    def agrees_with(self, other: Claim) -> bool:
+    def agrees_with(self, other: OrderClaim) -> bool:
         return self[:3] == other[:3]
 
 
@@ -60,18 +60,18 @@ class Order:
         self.started = 0
         """How many operations the guard has let through."""
         self.runs = deque([first], maxlen=_HISTORY)
-        self.promises: dict[int, Claim] = {}
+        self.promises: dict[int, OrderClaim] = {}
         self.last_agreed = -1
         """The position of the latest claim from a peer that this member's own use has matched."""
 
-    def vouch(self, claim: Claim) -> Holder | None:
+    def vouch(self, claim: OrderClaim) -> Holder | None:
         """Check a peer's claim now or later. Returns the holder that contradicts it, if any."""
         # An operation moves the position and then looks for a promise. In the opposite order here,
         # one of the two sees the other, and no lock is needed.
         self.promises[claim.position] = claim
         return self.settle(claim) if claim.position < self.position else None
 
-    def settle(self, claim: Claim) -> Holder | None:
+    def settle(self, claim: OrderClaim) -> Holder | None:
         """Check a claim whose position this member has reached."""
         self.promises.pop(claim.position, None)
         earlier = [run.holder for run in list(self.runs) if run.position <= claim.position]
