@@ -17,14 +17,14 @@ _NAME = "apart"
 
 
 @dataclass(frozen=True)
-class Origin:
+class RequestOrigin:
     site: str
     """`file:line`, for people to read."""
     rule: Rule
     """Gives this request a lane of its own, and likewise each other one from the same place."""
 
     @classmethod
-    def here(cls, group_desc: str | None) -> Origin:
+    def here(cls, group_desc: str | None) -> RequestOrigin:
         """Of the request that this thread is making now."""
         frame = next(frame for frame in callers() if is_the_users(frame) or not frame.f_back)
         site = f"{_as_glob(_portable(frame.f_code.co_filename))}:{frame.f_lineno}"
@@ -32,7 +32,7 @@ class Origin:
         return cls(call_site(), rule)
 
 
-def separating_rules(origins: Iterable[Origin]) -> str:
+def separating_rules(origins: Iterable[RequestOrigin]) -> str:
     """Lines to paste at the top of a rules file, after which these requests share with no other."""
     return as_text(dict.fromkeys(origin.rule for origin in origins))
 

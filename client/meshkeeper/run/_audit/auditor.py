@@ -13,7 +13,7 @@ from meshkeeper_proto.model.identity import Identity
 from ..._arguments.call_sites import call_site
 from ..._torch import handles
 from ..._torch.patches.interception import GroupRequest, World
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .._rules import Rule, without_built_in
 from .connections import Connections, MemoryMeter
 from .report import AuditReport, uses_gpu
@@ -54,7 +54,7 @@ class Auditor:
         rule = self._rule_for(request)
         identity = self._with_lane(request.identity, rule)
         meter = MemoryMeter() if uses_gpu(identity) else None
-        origin = Origin.here(request.group_desc)
+        origin = RequestOrigin.here(request.group_desc)
         group, built = self._obtain(replace(request, identity=identity), origin, stock)
         self._live[group.group_name] = identity
         self._report.add(
@@ -94,7 +94,7 @@ class Auditor:
             survey.end()
 
     def _obtain(
-        self, request: GroupRequest, origin: Origin, stock: Callable[[], ProcessGroup]
+        self, request: GroupRequest, origin: RequestOrigin, stock: Callable[[], ProcessGroup]
     ) -> tuple[ProcessGroup, bool]:
         """The group, and whether it was built for this request."""
         return stock(), True

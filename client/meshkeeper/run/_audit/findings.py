@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from meshkeeper_proto.model.text import printable
 
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .._rules import Rule, as_text
 
 _REASONS = {
@@ -28,7 +28,7 @@ class Hazard:
     """Gives the first of them a lane."""
 
     @classmethod
-    def of(cls, reason: str, leaver: Origin, other: Origin | None) -> Hazard:
+    def of(cls, reason: str, leaver: RequestOrigin, other: RequestOrigin | None) -> Hazard:
         sites = leaver.site, other.site if other else "the default group"
         return cls(reason, sites, leaver.rule)
 

@@ -25,7 +25,7 @@ from ..._arguments import launchers
 from ..._torch import groups
 from ..._torch.patches import operations
 from ..._torch.patches.interception import World
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .._rules import Rule
 from .bulletin import Bulletin
 from .findings import Alias, Finding, decode, encode
@@ -60,7 +60,7 @@ class Survey:
                 report.write_rules(afresh=True)
                 self._collect()
 
-    def add(self, group: ProcessGroup, identity: Identity, origin: Origin | None) -> None:
+    def add(self, group: ProcessGroup, identity: Identity, origin: RequestOrigin | None) -> None:
         if identity.backend == "fake" and identity.backend != dist.get_backend():
             return  # A placeholder for a mesh dim, which sends nothing.
         fresh = Duplicates(identity, self._bulletin, self._post)

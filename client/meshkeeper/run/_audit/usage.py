@@ -11,7 +11,7 @@ from meshkeeper_proto.model.identity import Identity
 
 from ..._torch.autograd import on_autograd_thread
 from ..._torch.patches.operations import IssuedOperation
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .bulletin import Bulletin
 from .findings import Hazard
 
@@ -28,7 +28,7 @@ class GroupUse:
 
     number: int
     """Its place among the requests for its identity, which is the same on all members."""
-    origin: Origin | None
+    origin: RequestOrigin | None
     """None for the default group."""
     timeout: float
     threads: set[int] = field(default_factory=set)
@@ -37,7 +37,7 @@ class GroupUse:
     collectives: int = 0
     interleaving: dict[int, int] = field(default_factory=dict)
     """By a duplicate's number, a hash of where its collectives fell among this group's."""
-    departed: dict[Origin | None, GroupUse] = field(default_factory=dict)
+    departed: dict[RequestOrigin | None, GroupUse] = field(default_factory=dict)
     """For each origin, all that was done with its groups that were destroyed in this one's life."""
 
 
@@ -50,14 +50,14 @@ class Duplicates:
         self._identity = identity
         self._bulletin = bulletin
         self._found = found
-        self._origins: list[Origin | None] = []
+        self._origins: list[RequestOrigin | None] = []
         self._live: list[GroupUse] = []
-        self._apart: set[Origin] = set()
+        self._apart: set[RequestOrigin] = set()
         # Each group's count of collectives by its number, with the latest to be used at the end.
         self._recent: dict[int, int] = {}
         self._lock = threading.RLock()
 
-    def add(self, origin: Origin | None, timeout: float) -> GroupUse:
+    def add(self, origin: RequestOrigin | None, timeout: float) -> GroupUse:
         with self._lock:
             use = GroupUse(len(self._origins), origin, timeout)
             self._origins.append(origin)
@@ -131,7 +131,9 @@ class Duplicates:
                 earlier, later = sorted((number, use.number))
                 self._separate(self._origins[later], self._origins[earlier], "order")
 
-    def _separate(self, leaver: Origin | None, other: Origin | None, reason: str) -> None:
+    def _separate(
+        self, leaver: RequestOrigin | None, other: RequestOrigin | None, reason: str
+    ) -> None:
         if leaver is None:  # The default group can't be given a lane.
             leaver, other = other, leaver
         if leaver is None or leaver in self._apart or other in self._apart:

@@ -17,7 +17,7 @@ from meshkeeper_proto.model.text import printable
 
 from ..._health import interrupts
 from ..._torch import groups, severing
-from .._advice import Origin, separating_rules
+from .._advice import RequestOrigin, separating_rules
 from .messenger import Messenger
 from .order import Holder, Order, OrderClaim
 
@@ -38,7 +38,7 @@ class GroupFailure:
     def __init__(self, group: ProcessGroup, identity: Identity, messenger: Messenger) -> None:
         self.name = messenger.unused_name(group.group_name)
         self.cause: _Cause | None = None
-        self.origins: dict[int, Origin] = {}
+        self.origins: dict[int, RequestOrigin] = {}
         """By the number of the holder."""
         self.orders: dict[str, Order] = {}
         self._group, self._identity, self._messenger = group, identity, messenger

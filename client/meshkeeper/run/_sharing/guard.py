@@ -28,7 +28,7 @@ from ..._torch import groups, handles, pending, severing
 from ..._torch.autograd import on_autograd_thread
 from ..._torch.patches import failures, operations, traffic
 from ..._torch.patches.operations import IssuedOperation
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .comparison import Comparison
 from .gloo_messages import TIMED_OUT
 from .group_failure import GroupFailure
@@ -71,7 +71,7 @@ class Guard:
         self._set_gate(group, self._first)
 
     def add_handle(
-        self, origin: Origin, description: str | None, timeout: float | None
+        self, origin: RequestOrigin, description: str | None, timeout: float | None
     ) -> ProcessGroup:
         number = next(self._numbers)
         self._failure.origins[number] = origin

@@ -18,7 +18,7 @@ from ..._torch import devices, groups, handles
 from ..._torch.patches import handle_controls, handle_names, traffic
 from ..._torch.patches.interception import GroupRequest, World
 from .. import _child_processes
-from .._advice import Origin
+from .._advice import RequestOrigin
 from .._audit.auditor import Auditor
 from .._audit.report import AuditReport
 from .._rules import Rule
@@ -120,7 +120,7 @@ class Sharer(Auditor):
         return True
 
     def _obtain(
-        self, request: GroupRequest, origin: Origin, stock: Callable[[], ProcessGroup]
+        self, request: GroupRequest, origin: RequestOrigin, stock: Callable[[], ProcessGroup]
     ) -> tuple[ProcessGroup, bool]:
         if not self._client or not self._messenger:
             return super()._obtain(request, origin, stock)
