@@ -98,10 +98,11 @@ test-long: $(READY) etcd ## The tests that take too long for CI
 
 SCHEDULES ?= 100000
 
-simulate: $(READY) ## Simulate SCHEDULES random schedules each of plain, elastic and linked jobs
+simulate: $(READY) ## Simulate SCHEDULES random schedules each of plain, elastic and linked jobs, and a tenth as many launches
 	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES)
 	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES) --elastic
 	$(BIN)/python -m tests.simulation --schedules $(SCHEDULES) --links
+	$(BIN)/python -m tests.simulation --schedules $$(($(SCHEDULES) / 10)) --nodes
 
 EXAMPLE_SEEDS ?= 1-30
 
