@@ -88,6 +88,8 @@ class Watching:
 
     def report(self, error: BaseException | None, tentative: bool = False) -> None:
         """Put an exception on the job's timeline. Only a worker's first counts."""
+        if error and (reporter := self._reporter):
+            reporter.report_fatal_signals()
         if self._is_on:
             self._crashes.report(error, tentative)
 

@@ -224,3 +224,5 @@ def test_when_gloo_aborts_a_rank_the_diagnosis_says_what_was_last_started(server
     found = await_diagnosis(server, has_ended)
     assert [culprit.rank for culprit in found.culprits] == [0]
     assert "rank 1 was last in all_reduce #1 (float32[2000])" in " ".join(found.notes)
+    assert "a fatal signal: Aborted, in all_reduce" in found.headline
+    assert "train.py" in found.culprits[0].user_frame

@@ -29,7 +29,7 @@ class CrashReporter:
         self.last_position: Callable[[], Position | None] = lambda: None
         """It needs torch, and is replaced once the script has imported it."""
         self.has_crashed = False
-        self._send = send
+        self.send = send
         self._tentative: Crash | None = None
         self._handled_at = 0.0
 
@@ -44,7 +44,7 @@ class CrashReporter:
         crash = replace(crash, last=(earlier and earlier.last) or self.last_position())
         self.has_crashed = not tentative
         self._tentative, self._handled_at = crash if tentative else None, time.monotonic()
-        if not self._send(crash):
+        if not self.send(crash):
             self.has_crashed, self._tentative = False, None
 
     def note_blocked(self, thread: int) -> None:
@@ -66,7 +66,7 @@ class CrashReporter:
     def withdraw(self) -> None:
         if self._tentative:
             self._tentative = None
-            self._send(Crash("", tentative=True))
+            self.send(Crash("", tentative=True))
 
 
 def describe(error: BaseException) -> Crash:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import random
+import sys
 import threading
 import time
 from collections import deque
@@ -26,6 +27,7 @@ from meshkeeper_proto.protocol.messages import Blame, Child, Claim, Pace, Probe,
 from ..monitor import MonitorTask
 from . import other_processes, stacks
 from .crashes import CrashReporter
+from .fatal_signals import FatalSignals
 
 if TYPE_CHECKING:
     from .sampler import Sampler, Standstill, Waits
@@ -101,6 +103,8 @@ class Reporter:
         self._exit_is_known = threading.Event()
         self._child: tuple[float, Child | None] | None = None
         """The child that the training thread last waited for, and when that was looked up."""
+        self._fatal_signals: tuple[str, FatalSignals] | None = None
+        """With the generation that they are for."""
         self._task = MonitorTask(f"rank {line.claim.rank}: watching", self._poll)
         self._task.start()
 
@@ -131,6 +135,20 @@ class Reporter:
     def stop(self) -> None:
         self._task.stop(_STOP_SECONDS)
         other_processes.stop_answering()
+        self._watch_signals_in("")
+
+    def report_fatal_signals(self) -> None:
+        """Call it before reporting an exception, which a neighbour's end may have caused."""
+        for crash in self._fatal_signals[1].poll() if self._fatal_signals else ():
+            self._crashes.send(crash)
+
+    def _watch_signals_in(self, generation: str) -> None:
+        if self._fatal_signals and self._fatal_signals[0] != generation:
+            self._fatal_signals[1].close()
+            self._fatal_signals = None
+        if generation and not self._fatal_signals and sys.platform == "linux":
+            own = FatalSignals(generation, self._line.claim.rank, self._training_thread)
+            self._fatal_signals = generation, own
 
     def _poll(self) -> float:
         with self._polling:
@@ -139,11 +157,13 @@ class Reporter:
                 other_processes.answer(self._line.claim.job, self._training_thread)
             if self.sampler:
                 self._sample(self.sampler)
+            self.report_fatal_signals()
             self._crashes.poll(self._training_thread)
             self._is_exiting |= self._has_ended_well()
             message = self._inbox.popleft() if self._inbox else None
             conversation = self._line.conversation()
             if conversation:
+                self._watch_signals_in(conversation.generation)
                 self._tell_standstill(conversation)
             if time.monotonic() >= self._next_pace:
                 self._send_pace(conversation)

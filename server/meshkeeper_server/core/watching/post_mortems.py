@@ -48,6 +48,9 @@ def note_end(job: Job, generation: Generation) -> None:
         post_mortem = _first_trouble(job, generation, lost)
     elif is_unseen:
         post_mortem = _unseen(job)
+    elif all(s.claim.watch_only and s.watched and not s.exiting for s in generation.seats):
+        job.diagnosis = None  # Its processes go on, and join again with a client or another group.
+        return
     elif generation.finished or not generation.elastic:
         # Only the vote at the end of an attempt finishes an elastic job, and not a clean exit.
         kind = EventKind.FINISHED
