@@ -26,6 +26,7 @@ from tests.client.watching.jobs import (
     command,
     diagnose,
     functions,
+    kinds,
 )
 from tests.support.waiting import wait_until
 
@@ -168,6 +169,42 @@ def test_ranks_that_wait_for_nccl_to_connect_name_the_one_that_has_not_come(serv
     ranks.start(on_rank, 6)
     diagnose(server, "stalled", [CULPRIT], [0, 2, 3, 4, 5])
     mend(server, ranks, "loader")
+
+
+@pytest.mark.nccl
+def test_a_rank_that_connects_after_a_recovery_is_not_taken_to_be_in_the_old_group(server, ranks):
+    def on_rank(me):
+        client = meshkeeper.MeshClient(job="job")
+        for _ in range(3):
+            kit.total(1, client.new_group(lane="gradients"))
+        me.sync()
+        client.recover()
+        group = client.new_group(lane="gradients")
+        if me.rank == CULPRIT:
+            me.wait_for("mend loader")
+        kit.total(1, group)
+        me.wait_for("saw the end of loader")
+
+    ranks.start(on_rank, 2)
+    found = diagnose(server, "stalled", [CULPRIT], [0])
+    assert found["chain"][-1]["text"].startswith("rank 0 is in connect of")
+    mend(server, ranks, "loader")
+
+
+def test_a_watched_script_that_goes_on_with_a_client_finishes_only_once(server, ranks):
+    def on_rank(me):
+        meshkeeper.watch("job")
+        kit.init_world()
+        me.wait_for("watched")
+        with meshkeeper.MeshClient(job="job"):
+            kit.total(1)
+
+    launch = ranks.start(on_rank, 2)
+    await_verdict(server, "healthy")
+    ranks.signal("watched")
+    launch.results()
+    wait_until(lambda: server.get("jobs")[0].state == "idle")
+    assert kinds(server) == ["started", "started", "finished"]
 
 
 def test_waits_inside_ddp_fsdp2_and_dtensor_are_followed_under_share(server, ranks):
