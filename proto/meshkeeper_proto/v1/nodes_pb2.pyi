@@ -398,7 +398,9 @@ class Cause(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """"exception", "exit", "hang", "slow", "node_lost", "node_left", "gave_up" or "growth"."""
+    """"exception", "exit", "hang", "slow", "node_lost", "node_left", "gave_up", "growth" or
+    "store_lost".
+    """
     text: builtins.str
     """A clause, such as "rank 3 on host-1 was killed by SIGKILL"."""
     node: builtins.int
@@ -592,8 +594,8 @@ class NodeSummary(google.protobuf.message.Message):
     """Unset for a spare."""
     workers: builtins.int
     state: builtins.str
-    """"running", "finished", "ready", "spare", "checking", "leaving", "disconnected", "lost", or
-    "queued" while another launch of the job runs.
+    """"running", "finished", "ready", "spare", "checking", "leaving", "disconnected", "lost", "left",
+    or "queued" while another launch of the job runs.
     """
     def __init__(
         self,

@@ -39,11 +39,31 @@ class Node:
     def is_gone(self) -> bool:
         return self.is_lost or self.state.phase == pb.NODE_PHASE_LEFT
 
+    @property
+    def stays(self) -> bool:
+        return not (self.is_lost or self.is_leaving)
+
+    @property
+    def most_ranks(self) -> int:
+        """How many ranks a launch of such nodes may come to have."""
+        return 0 if self.is_gone else self.state.terms.max_nodes * self.state.workers
+
+    def has_workers(self, round_number: int) -> bool:
+        """Whether it has, or may yet start, workers of that round."""
+        return self.state.stopped < round_number or self.state.phase == pb.NODE_PHASE_RUNNING
+
+    def has_finished(self, round_number: int) -> bool:
+        return self.state.succeeded and self.state.started == round_number
+
     def absent_for(self, now: float) -> float:
         return 0.0 if self.calls else now - self.absent_since
 
     def is_present(self, now: float) -> bool:
         return self.state.serial > 0 and not self.is_gone and self.absent_for(now) < GAP_SECONDS
+
+    def can_start(self, now: float) -> bool:
+        is_idle = self.state.phase == pb.NODE_PHASE_READY
+        return is_idle and self.is_present(now) and not self.is_drained
 
 
 @dataclass(slots=True)
@@ -52,23 +72,24 @@ class RoundNotes:
 
     hang: Diagnosis | None = None
     """The one that they are in, or that they ended in."""
-    wait_ended_at: float | None = None
-    """When that hang's wait ran into its timeout."""
+    timed_out_at: float | None = None
+    """When an operation that the hang blocked ran into its timeout."""
     failure: RankFailure | None = None
     first_operation_at: float | None = None
     checkpoint_at: float | None = None
     """When a node last reported a newer checkpoint."""
 
     # The rest is for workers that run attempts().
-    seated: set[tuple[str, int]] = field(default_factory=set)
-    """The host and pid of each worker that has had a rank."""
+    seated: dict[tuple[str, int], tuple[int, int]] = field(default_factory=dict)
+    """The last rank and generation of each worker that has had a rank, by its host and pid."""
     seated_up_to: int = 0
     """The number of the last generation whose workers are in `seated`."""
-    to_kill: set[tuple[str, int]] = field(default_factory=set)
+    to_kill: dict[str, set[int]] = field(default_factory=dict)
+    """The pids of the workers that have lost their rank and may still run, by host."""
     replaced: set[tuple[str, int]] = field(default_factory=set)
     """The failed workers that have been dealt with."""
-    evicted_at: float = 0.0
-    """A hang that began before this has been dealt with."""
+    mended_at: float = 0.0
+    """When a worker or a node was last given up, so that the others could go on."""
     blamed_generation: int = 0
     """The last one whose failure has been counted. Its further failures follow from that."""
     blamed_for: pb.Cause | None = None
@@ -84,8 +105,14 @@ class Nodes:
     suspects: list[pb.Seat] = field(default_factory=list)
     witnesses: list[int] = field(default_factory=list)
     """The nodes that try the suspects' beacons."""
-    expected_round: str = ""
-    """The round whose seats all have their entry in `by_id`."""
+    ranks: dict[int, int] | None = None
+    """The cache of `launches.ranks`."""
+    admitted: set[int] = field(default_factory=set)
+    """The stored launch's spares, which may not have heard of it yet."""
+    waits: dict[bytes, str] | None = None
+    """What the nodes without a launch wait for, by their encoded terms. A review clears it."""
+    most_ranks: int = 0
+    """The most of any of them, which is what counts toward a quota."""
     is_taken_over: bool = False
     """The launch ran before this leader knew of its nodes."""
     reviewed_at: float = 0.0

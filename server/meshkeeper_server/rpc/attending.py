@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from meshkeeper_proto.errors import InvalidConfigError
 from meshkeeper_proto.limits import ATTEND_SECONDS, MAX_WORLD_SIZE
-from meshkeeper_proto.model.text import check_label
+from meshkeeper_proto.model.text import check_label, quoted
+from meshkeeper_proto.protocol.progress import check_seconds
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from ..core.state import Quota
@@ -12,6 +13,9 @@ from ..leader.term import Term
 
 _GATHERING_SECONDS = 3.0
 """A node without a launch is answered this often, so that it can say what it waits for."""
+_LONGEST_ADDRESS = 300
+_MOST_FAILURES = 64
+_MOST_ROUNDS = 2**31
 
 
 async def attend(term: Term, state: pb.NodeState, quota: Quota | None) -> pb.Orders:
@@ -33,17 +37,41 @@ async def attend(term: Term, state: pb.NodeState, quota: Quota | None) -> pb.Ord
 
 
 def _check(state: pb.NodeState) -> None:
-    terms = state.terms
-    for what, text in (("host", state.host), ("role", state.role), ("launch's id", terms.id)):
-        check_label(f"a node's {what}", text)
+    terms, round_, seat = state.terms, state.round, state.seat
+    labels = {
+        "host": (state.host, seat.host),
+        "role": (state.role,),
+        "release": (state.release,),
+        "farewell": (state.farewell,),
+        "launch's id": (terms.id, terms.command, round_.launch, round_.id),
+    }
+    for what, texts in labels.items():
+        for text in texts:
+            check_label(f"a node's {what}", text)
+    for address in (state.beacon, seat.beacon, state.store_address):
+        if len(address) > _LONGEST_ADDRESS or not address.isprintable():
+            raise InvalidConfigError(f"a node's address, {quoted(address)}, is no host and port")
     if not (
         state.node and state.serial and state.workers and 0 < terms.min_nodes <= terms.max_nodes
     ):
         raise InvalidConfigError("a node's state lacks its id, its workers or its launch's size")
-    size = max(terms.max_nodes * state.workers, state.round.nodes)
-    if size > MAX_WORLD_SIZE:
+    ranks = [terms.max_nodes * state.workers, round_.world_size, seat.first_rank + seat.workers]
+    if (size := max(*ranks, *(failure.rank + 1 for failure in state.failures))) > MAX_WORLD_SIZE:
         raise InvalidConfigError(
             f"the launch would have {size} ranks; the limit is {MAX_WORLD_SIZE}"
         )
-    if state.HasField("seat") and state.seat.node != state.node:
-        raise InvalidConfigError("a node's state has another node's seat")
+    times = state.age, terms.last_call, terms.hang_timeout, terms.replace_slow
+    for seconds in (*times, *(failure.at for failure in state.failures)):
+        check_seconds(seconds)
+    if len(state.failures) > _MOST_FAILURES:
+        raise InvalidConfigError(
+            f"a node reports {len(state.failures)} failures; the limit is {_MOST_FAILURES}"
+        )
+    is_round = round_.launch and round_.id and 0 < round_.nodes <= terms.max_nodes
+    if state.HasField("round") and not (
+        is_round and round_.restarts < round_.number < _MOST_ROUNDS
+    ):
+        raise InvalidConfigError("a node's state has a round that no coordinator has begun")
+    is_seat = seat.node == state.node and seat.workers and seat.node_rank < round_.nodes
+    if state.HasField("seat") and not is_seat:
+        raise InvalidConfigError("a node's state has a seat that is not its own")

@@ -142,8 +142,8 @@ def _usage(record: JobRecord, job: Job | None) -> Usage:
     ranks = job.generation.roster.launch_size if job and job.generation else 0
     for launch in islice(job.lobbies if job else (), _LOBBIES_SEEN):
         ranks = max(ranks, launch.world_size)
-    if job and record.launch and job.has_live_launch:  # It keeps its ranks while it restarts.
-        ranks = max(ranks, record.launch.round.world_size)
+    if job and job.has_nodes:  # They keep their ranks while they gather, restart or have shrunk.
+        ranks = max(ranks, job.nodes.most_ranks)
     return Usage(min(ranks, 1), ranks, len(record.meshes), record.size if record.activity else 0)
 
 

@@ -11,9 +11,11 @@ from itertools import islice
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
 
+from ..events import Event, EventKind
 from ..node_state import GAP_SECONDS, Node, Nodes
 from ..state import Job
 from ..wording import errors
+from ..wording import nodes as wording
 from . import launches
 
 _WITNESSES = 3
@@ -25,27 +27,47 @@ _SILENCE_OF_ALL_SECONDS = 60.0
 def on_call(job: Job, state: pb.NodeState) -> Node:
     """Take a node's state. `on_call_end` must follow."""
     nodes, now = job.nodes, job.now
-    if state.HasField("seat"):
-        _take_up(job, state)
-    if not nodes.by_id:
-        nodes.since, nodes.is_taken_over = now, launches.live(job) is not None
-    _expect_seats(job)
+    _note_first_contact(job)
     node = nodes.by_id.setdefault(state.node, Node(pb.NodeState(), now - state.age, now, now))
+    before, was_present = node.state, node.is_present(now)
     node.calls += 1
-    if state.serial <= node.state.serial:
+    if state.serial <= before.serial:
         return node
-    if node.state.serial and state.checkpoints > node.state.checkpoints:
-        nodes.notes.checkpoint_at = now
-    for shown_in_orders in ("store_address", "may_preload_torch", "failures"):
-        if getattr(state, shown_in_orders) != getattr(node.state, shown_in_orders):
-            job.effects.has_orders = True
-    node.state, node.is_lost, nodes.has_news = state, False, True
+    node.state, node.is_lost = state, False
     node.started_at = min(node.started_at, now - state.age)
+    _take_up(job, node)
+    if was_present and _says_the_same(before, state):
+        return node
+    nodes.has_news = True
+    nodes.most_ranks = max(nodes.most_ranks, node.most_ranks)
+    if before.serial and state.checkpoints > before.checkpoints:
+        nodes.notes.checkpoint_at = now
     launch = launches.live(job)
-    if launch and launch.unseen_since and state.round.launch == launch.round.launch:
+    seat = launch and launches.seat_of(job, launch, node)
+    # Waking all nodes for a change of any node would make a restart cost the square of their count.
+    if seat and seat.node_rank == 0 and _for_its_peers(before) != _for_its_peers(state):
+        job.effects.has_orders = True
+    if launch and launch.unseen_since and launches.belongs(job, node):
         with launches.changing(job) as changed:
             changed.unseen_since = 0
     return node
+
+
+def _note_first_contact(job: Job) -> None:
+    if not job.nodes.by_id:
+        job.nodes.since, job.nodes.is_taken_over = job.now, launches.live(job) is not None
+
+
+def _says_the_same(before: pb.NodeState, state: pb.NodeState) -> bool:
+    repeated = pb.NodeState()
+    repeated.CopyFrom(before)
+    repeated.serial, repeated.age, repeated.digest = state.serial, state.age, state.digest
+    return repeated == state
+
+
+def _for_its_peers(state: pb.NodeState) -> object:
+    """The part of node rank 0's state that is in the other nodes' orders."""
+    return state.started, state.store_address, state.may_preload_torch
 
 
 def on_call_end(node: Node, now: float) -> None:
@@ -54,32 +76,39 @@ def on_call_end(node: Node, now: float) -> None:
 
 def drain(job: Job, host: str) -> list[Node]:
     """Returns the host's nodes that have not left yet."""
-    known = [node for node in job.nodes.by_id.values() if node.state.serial]
+    if (launch := launches.live(job)) and not launch.unseen_since:
+        _note_first_contact(job)
+        _expect_seats(job)  # The node may not have found a new leader yet.
+    known = job.nodes.by_id.values()
     on_host = [node for node in known if node.state.host == host]
     if not on_host:
         raise errors.no_such_node(job.name, host, sorted({node.state.host for node in known}))
     for node in on_host:
-        node.is_drained = job.effects.has_orders = True
+        job.effects.has_orders |= not node.is_drained
+        node.is_drained = True
     return [node for node in on_host if not node.is_gone]
 
 
 def review(job: Job) -> None:
     """Find the nodes that are lost, and forget those that no longer matter."""
-    nodes, now = job.nodes, job.now
-    launch = launches.live(job)
-    seats = [seat for seat in launch.seats if seat.node] if launch else []
-    seated, grace = {seat.node for seat in seats}, job.timing.absence_grace
+    nodes, now, grace = job.nodes, job.now, job.timing.absence_grace
     if all(node.absent_for(now) >= grace for node in nodes.by_id.values()):
         _forget_all(job)
         return
+    if launch := launches.live(job):
+        _fill_lost_seats(job, launch)
+    seats = _expect_seats(job)
+    seated = {seat.node for seat in seats}
     for id_, node in list(nodes.by_id.items()):
         if id_ not in seated and node.absent_for(now) >= grace:
             del nodes.by_id[id_]
-    _expect_seats(job)
+            nodes.admitted.discard(id_)
+    nodes.most_ranks = max((n.most_ranks for n in nodes.by_id.values()), default=0)
     present = [id_ for id_, node in nodes.by_id.items() if node.is_present(now)]
     peers = [id_ for id_ in present if id_ in seated]
     witnesses = (peers or present)[:_WITNESSES]
-    patience = job.timing.reconnect_grace if peers or len(seats) == 1 else _SILENCE_OF_ALL_SECONDS
+    is_alone = launch is not None and len(launch.seats) == 1
+    patience = job.timing.reconnect_grace if peers or is_alone else _SILENCE_OF_ALL_SECONDS
     missed = (s for s in seats if _is_suspect(nodes.by_id[s.node], now))
     suspects = list(islice(missed, _SUSPECTS_AT_ONCE))
     for seat in suspects:
@@ -88,9 +117,10 @@ def review(job: Job) -> None:
         if any(seat.node in word.dead for word in words) or (
             is_silent and node.absent_for(now) >= patience
         ):
-            node.is_lost = nodes.has_news = True
+            node.is_lost = True
     if suspects != nodes.suspects or (suspects and witnesses != nodes.witnesses):
-        nodes.suspects, nodes.witnesses, job.effects.has_orders = suspects, witnesses, True
+        job.effects.has_orders = True
+    nodes.suspects, nodes.witnesses = suspects, witnesses
 
 
 def _is_suspect(node: Node, now: float) -> bool:
@@ -102,28 +132,30 @@ def _forget_all(job: Job) -> None:
     if (launch := launches.live(job)) and not launch.unseen_since:
         with launches.changing(job) as changed:
             changed.unseen_since = max(node.absent_since for node in job.nodes.by_id.values())
+        if job.generation is None:  # Otherwise the end of its workers will make the entry.
+            ranks, decision = range(launch.round.world_size), pb.Decision(text=wording.UNSEEN)
+            ending = job.now, EventKind.ENDED, job.generation_number, tuple(ranks)
+            job.journal.add(Event(*ending, decision=decision))
     job.nodes = Nodes()
 
 
-def _expect_seats(job: Job) -> None:
-    """The seats' nodes that have not called this leader count as absent."""
-    nodes, launch = job.nodes, launches.live(job)
-    if launch is None or nodes.expected_round == launch.round.id:
-        return
-    nodes.expected_round, since = launch.round.id, launch.unseen_since or job.now
-    for seat in launch.seats:
-        if seat.node and seat.node not in nodes.by_id:
+def _expect_seats(job: Job) -> list[pb.Seat]:
+    """Returns the seats that are taken. A node that has not called this leader counts as absent."""
+    if (launch := launches.live(job)) is None:
+        return []
+    seats, since = [seat for seat in launch.seats if seat.node], launch.unseen_since or job.now
+    for seat in seats:
+        if seat.node not in job.nodes.by_id:
             state = pb.NodeState(node=seat.node, host=seat.host, workers=seat.workers)
-            state.terms.CopyFrom(launch.terms)
-            nodes.by_id[seat.node] = Node(state, launch.since, job.now, since)
+            job.nodes.by_id[seat.node] = Node(state, since, job.now, since)
+    return seats
 
 
-def _take_up(job: Job, state: pb.NodeState) -> None:
-    """Refill a store that has lost the round, on the word of the round's nodes."""
-    launch, rank = job.record.launch, state.seat.node_rank
-    if launch is None or state.round.number > launch.round.number:
-        if state.phase == pb.NODE_PHASE_LEFT:
-            return
+def _take_up(job: Job, node: Node) -> None:
+    """Put a round that the store has lost back into it, on the word of one of the round's nodes."""
+    state, known = node.state, job.record.launch
+    has_part = state.HasField("seat") or state.phase == pb.NODE_PHASE_RUNNING
+    if has_part and node.stays and state.round.number > (known.round.number if known else 0):
         launch = stored.StoredLaunch(
             terms=state.terms,
             round=state.round,
@@ -133,7 +165,20 @@ def _take_up(job: Job, state: pb.NodeState) -> None:
             adopted=True,
         )
         launches.put(job, launch)
-    is_listed = launch.round.id == state.round.id and rank < len(launch.seats)
-    if launch.adopted and is_listed and not launch.seats[rank].workers:
+        job.nodes.admitted.clear()
+        job.nodes.since, job.nodes.is_taken_over = job.now, True
+    # Only under attempts() does a node without a seat have workers.
+    if (live := launches.live(job)) and live.adopted and not live.elastic:
+        runs_spares = state.phase == pb.NODE_PHASE_RUNNING and not state.HasField("seat")
+        if runs_spares and (state.round.id, state.started) == (live.round.id, live.round.number):
+            with launches.changing(job) as changed:
+                changed.elastic = True
+
+
+def _fill_lost_seats(job: Job, launch: stored.StoredLaunch) -> None:
+    """This writes the whole launch, so it is done for many nodes at once, and not for each call."""
+    nodes = job.nodes.by_id.values() if launch.adopted else ()
+    if claimed := [seat for node in nodes if (seat := launches.claimed_seat(launch, node))]:
         with launches.changing(job) as changed:
-            changed.seats[rank].CopyFrom(state.seat)
+            for seat in claimed:
+                changed.seats[seat.node_rank].CopyFrom(seat)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
+from meshkeeper_proto.limits import MAX_EXCEPTION_LENGTH
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
@@ -17,6 +18,10 @@ NODE_LOST, NODE_LEFT, GAVE_UP, GROWTH = "node_lost", "node_left", "gave_up", "gr
 FAILURES = (EXCEPTION, EXIT, HANG)
 """These count toward a crash loop."""
 OF_NODES = (NODE_LOST, NODE_LEFT)
+UNSEEN = pb.Cause(kind=NODE_LEFT, text="its nodes have finished or died unseen")
+FORGOTTEN = pb.Cause(
+    kind="store_lost", text="its coordinator lost its store during a restart", secondary=True
+)
 
 _SIGNAL_NAMES = {-member.value: member.name for member in signal.Signals}
 
@@ -51,10 +56,18 @@ def of_departure(node: Node) -> pb.Cause:
     return pb.Cause(kind=kind, text=text, node=node.id, host=state.host, at=node.absent_since)
 
 
-def of_failure(node: int, host: str, failure: pb.WorkerFailure) -> pb.Cause:
-    who = f"rank {failure.rank}" if failure.HasField("rank") else "a worker"
+def of_desertion(seated: Sequence[Node]) -> pb.Cause:
+    """The departure of the first of the nodes, all of which are gone."""
+    if seated and not any(node.state.serial for node in seated):
+        return UNSEEN
+    unknown = pb.Cause(kind=NODE_LOST, text="all nodes that had a seat are gone")
+    return likeliest(map(of_departure, seated)) or unknown
+
+
+def of_failure(node: int, host: str, failure: pb.WorkerFailure, rank: int | None) -> pb.Cause:
+    who, site = "a worker" if rank is None else f"rank {rank}", printable(failure.user_frame)
     if failure.exception:
-        where = f" at {failure.user_frame}" if failure.user_frame else ""
+        where = f" at {site}" if site else ""
         what = f"raised{where}: {failure.exception.splitlines()[0]}"
     elif failure.exit_code < 0:
         what = f"was killed by {_SIGNAL_NAMES.get(failure.exit_code, 'a signal')}"
@@ -65,10 +78,10 @@ def of_failure(node: int, host: str, failure: pb.WorkerFailure) -> pb.Cause:
         text=printable(f"{who} on {host} {what}", 600),
         node=node,
         host=host,
-        rank=failure.rank if failure.HasField("rank") else None,
+        rank=rank,
         pid=failure.pid,
-        site=failure.user_frame,
-        exception=failure.exception,
+        site=site,
+        exception=failure.exception[:MAX_EXCEPTION_LENGTH],
         exit_code=failure.exit_code or None,
         secondary=failure.secondary,
         at=failure.at,
@@ -79,9 +92,9 @@ def of_report(seats: Sequence[pb.Seat], report: RankFailure) -> pb.Cause:
     """A worker's own report of its exception. Its process may be stuck in a `finally`."""
     worker, crash = report.worker, report.crash
     failure = pb.WorkerFailure(
-        rank=worker.rank, at=report.at, exception=crash.exception, user_frame=crash.user_frame
+        pid=worker.pid, at=report.at, exception=crash.exception, user_frame=crash.user_frame
     )
-    return of_failure(_node_of(seats, worker.rank), worker.host, failure)
+    return of_failure(_node_of(seats, worker.rank, worker.host), worker.host, failure, worker.rank)
 
 
 def of_verdict(seats: Sequence[pb.Seat], diagnosis: Diagnosis, now: float) -> pb.Cause:
@@ -92,9 +105,10 @@ def of_verdict(seats: Sequence[pb.Seat], diagnosis: Diagnosis, now: float) -> pb
     )
     if culprit := next((c for c in diagnosis.culprits if diagnosis.numbering.is_own(c.rank)), None):
         cause.rank, cause.site = culprit.rank, culprit.location.user_frame
-        cause.node = _node_of(seats, culprit.rank)
-        seat_hosts = (seat.host for seat in seats if seat.node == cause.node)
-        cause.host = culprit.worker.host if culprit.worker else next(seat_hosts, "")
+        if worker := culprit.worker:
+            cause.host, cause.pid = worker.host, worker.pid
+        cause.node = _node_of(seats, culprit.rank, cause.host)
+        cause.host = cause.host or next((s.host for s in seats if s.node == cause.node), "")
     elif diagnosis.stacks:
         cause.site = diagnosis.stacks[0][1].user_frame
     return cause
@@ -105,5 +119,8 @@ def growth(more: int) -> pb.Cause:
     return pb.Cause(kind=GROWTH, text=text)
 
 
-def _node_of(seats: Sequence[pb.Seat], rank: int) -> int:
-    return next((s.node for s in seats if s.first_rank <= rank < s.first_rank + s.workers), 0)
+def _node_of(seats: Sequence[pb.Seat], rank: int, host: str) -> int:
+    """Several nodes may share a host. Under attempts(), a rank may have moved to another host."""
+    on_host = [seat for seat in seats if seat.host == host]
+    launched = (s for s in on_host or seats if s.first_rank <= rank < s.first_rank + s.workers)
+    return next((seat.node for seat in (*launched, *on_host)), 0)

@@ -1,9 +1,10 @@
-"""Reading and changing a job's stored launch."""
+"""Reading and changing a job's stored launch, and which nodes are its own."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
@@ -12,7 +13,17 @@ from ..durable import Activity, PutLaunch
 from ..node_state import LAUNCH_ENDINGS, Node
 from ..state import Job
 
-_CLOCK_MARGIN = 1.0
+
+class Members(NamedTuple):
+    """The nodes of a launch that has not ended."""
+
+    seated: list[Node]
+    """By node rank, without the empty seats."""
+    unseated: list[Node]
+    spares: list[Node]
+    """The unseated nodes that could start workers, in the order in which they get seats."""
+    working: list[Node]
+    """The nodes whose workers may have ranks. Under attempts(), a spare node's workers may."""
 
 
 def live(job: Job) -> stored.StoredLaunch | None:
@@ -23,7 +34,7 @@ def live(job: Job) -> stored.StoredLaunch | None:
 def put(job: Job, launch: stored.StoredLaunch) -> None:
     job.write(PutLaunch(launch))
     job.write(Activity(job.record.is_running, job.now))
-    job.effects.has_orders = True
+    job.nodes.ranks, job.effects.has_orders = None, True
 
 
 @contextmanager
@@ -35,30 +46,44 @@ def changing(job: Job) -> Iterator[stored.StoredLaunch]:
     put(job, launch)
 
 
-def belongs(launch: stored.StoredLaunch, node: Node) -> bool:
-    """Whether the node is one of the launch's own, with a seat or without."""
-    if node.state.round.launch:
-        return node.state.round.launch == launch.round.launch
-    # The same command after the launch's end is a new launch, and before it a late spare.
-    is_in_time = (
-        launch.stage not in LAUNCH_ENDINGS or node.started_at < launch.since - _CLOCK_MARGIN
-    )
-    return node.state.terms == launch.terms and (is_in_time or seat_of(launch, node) is not None)
+def ranks(job: Job) -> dict[int, int]:
+    """The node rank of each node that has a seat in the stored launch, by the node's id."""
+    if job.nodes.ranks is None:
+        seats = job.record.launch.seats if job.record.launch else ()
+        job.nodes.ranks = {seat.node: rank for rank, seat in enumerate(seats) if seat.node}
+    return job.nodes.ranks
 
 
-def seat_of(launch: stored.StoredLaunch, node: Node) -> pb.Seat | None:
-    # A node nearly always knows its place, which saves a search for each call.
-    known = node.state.seat.node_rank
-    if known < len(launch.seats) and launch.seats[known].node == node.id:
-        return launch.seats[known]
-    return next((seat for seat in launch.seats if seat.node == node.id), None)
+def belongs(job: Job, node: Node) -> bool:
+    """Whether the node is one of the stored launch's own, with a seat or without."""
+    if (launch := job.record.launch) and (own := node.state.round.launch):
+        return own == launch.round.launch
+    return node.id in job.nodes.admitted or node.id in ranks(job)
+
+
+def seat_of(job: Job, launch: stored.StoredLaunch, node: Node) -> pb.Seat | None:
+    rank = ranks(job).get(node.id)
+    return claimed_seat(launch, node) if rank is None else launch.seats[rank]
+
+
+def claimed_seat(launch: stored.StoredLaunch, node: Node) -> pb.Seat | None:
+    """The seat that the node says it has, if the store has lost who has that seat."""
+    state, rank = node.state, node.state.seat.node_rank
+    if launch.adopted and state.HasField("seat") and state.round.id == launch.round.id:
+        return state.seat if rank < len(launch.seats) and not launch.seats[rank].workers else None
+    return None
+
+
+def members(job: Job, launch: stored.StoredLaunch) -> Members:
+    by_id, seats = job.nodes.by_id, ranks(job)
+    seated = [by_id[id_] for id_ in seats]
+    unseated = [node for id_, node in by_id.items() if id_ not in seats and belongs(job, node)]
+    spares = [node for node in unseated if node.can_start(job.now)]
+    spares.sort(key=lambda node: node.id in launch.slow_nodes)
+    started = [node for node in unseated if node.state.started == launch.round.number]
+    return Members(seated, unseated, spares, seated + started if launch.elastic else seated)
 
 
 def needs_check(launch: stored.StoredLaunch, node: Node) -> bool:
     is_judged = launch.stage == stored.LAUNCH_STAGE_WAITING and launch.cause.node == node.id
     return is_judged and node.state.has_check and node.state.checked < launch.round.number
-
-
-def can_start(node: Node, now: float) -> bool:
-    is_idle = node.state.phase == pb.NODE_PHASE_READY
-    return is_idle and node.is_present(now) and not node.is_drained

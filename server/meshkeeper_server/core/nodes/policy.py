@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
 
+from ..events import EventKind
 from ..facts.diagnosis import Verdict
+from ..wording import nodes as wording
 from . import causes
 
 DEADLOCK_SECONDS = 30.0
@@ -22,6 +24,7 @@ class Action(enum.Enum):
     STOP = enum.auto()
     """End all workers. The round is judged once they have ended."""
     RESTART = enum.auto()
+    WAIT = enum.auto()
     START = enum.auto()
     """Seat the nodes that are ready, in a new round."""
     FINISH = enum.auto()
@@ -82,30 +85,35 @@ class Situation:
     """One has just been saved, or the launch knows of none."""
     has_veterans: bool = True
     """A node that has had a seat is left."""
-    is_deserted: bool = False
-    """No node is left that was there while the round ran."""
+    desertion: pb.Cause | None = None
+    """Why none of its nodes is left, if that is so."""
 
 
 def decide(now: Situation) -> Step | None:
-    if now.launch.stage == stored.LAUNCH_STAGE_RUNNING:
+    launch = now.launch
+    if now.succeeded:
+        return Step(Action.FINISH, "has finished")
+    if launch.stage == stored.LAUNCH_STAGE_RUNNING:
         return _while_running(now)
     if now.awaits_a_node:
         return None
-    cause = now.fault or now.launch.cause
-    if now.is_deserted:
-        return Step(Action.FAIL, f"ends, because {cause.text}, and it has no node left", cause)
-    if now.launch.stage == stored.LAUNCH_STAGE_STOPPING:
+    cause, ready = now.fault or launch.cause, now.ready + now.spares
+    if cause.kind == causes.GAVE_UP:
+        return Step(Action.FAIL, f"ends, because {cause.text}", cause)
+    if last := now.desertion:
+        return Step(Action.FAIL, f"ends, because {last.text}, and it has no node left", last)
+    if launch.stage == stored.LAUNCH_STAGE_STOPPING:
         return _judge(now, cause, Action.RESTART, "restarts its workers")
-    if now.ready + now.spares >= now.launch.terms.min_nodes:
+    if ready >= launch.terms.min_nodes:
         return Step(Action.START)
     if not now.has_veterans and now.seconds >= SPARES_WAIT_SECONDS:
         return Step(Action.FAIL, "ends, because only spares are left, and too few of them", cause)
+    if not any(last.kind == EventKind.WAITING.value for last in launch.decisions[-1:]):
+        return Step(Action.WAIT, wording.waiting(ready, launch.terms))
     return None
 
 
 def _while_running(now: Situation) -> Step | None:
-    if now.succeeded:
-        return Step(Action.FINISH, "has finished")
     if now.fault and now.recovers:
         if now.fault.kind in causes.OF_NODES:
             return Step(
@@ -138,7 +146,8 @@ def _for_trouble(now: Situation, trouble: Trouble) -> Step | None:
         if now.recovers and has_culprit and trouble.cause.HasField("rank"):
             return _judge(now, trouble.cause, Action.EVICT, "replaces a worker")
         return Step(Action.STOP, cause=trouble.cause)
-    if terms.HasField("hang_timeout") or now.launch.advised or trouble.verdict is Verdict.MISMATCH:
+    may_be_a_save = trouble.verdict in (Verdict.STALLED, Verdict.QUIET)
+    if terms.HasField("hang_timeout") or now.launch.advised or not may_be_a_save:
         return None
     sentence = (
         f"keeps waiting although {trouble.cause.text}, since a save or a compile looks the same; "
@@ -161,8 +170,6 @@ def _growth(now: Situation) -> Step | None:
 def _judge(now: Situation, cause: pb.Cause, action: Action, deed: str) -> Step:
     """Go on after a fault, unless the launch is in a crash loop."""
     counts = cause.kind in causes.FAILURES and not now.is_counted
-    if cause.kind == causes.GAVE_UP:
-        return Step(Action.FAIL, f"ends, because {cause.text}", cause)
     if counts and (limit := _limit_reached(now.launch, cause)):
         return Step(Action.FAIL, f"ends, because {limit}: {cause.text}", cause, counts)
     return Step(action, f"{deed}, because {cause.text}", cause, counts)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from meshkeeper_proto.v1 import nodes_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
 
+from ..durable import EVICTED_WORKER
 from ..facts.diagnosis import Diagnosis, Verdict
 from ..membership import eviction, presence
+from ..node_state import Node
 from ..state import Generation, Job
-from . import launches
+from . import causes, launches
 
 PROGRESS_SECONDS = 60.0
 """Operations that go on for this long count as progress."""
+_REPORT_SECONDS = 2.0
+"""How long an agent has to report a lost worker's death, before the worker counts as frozen."""
 
 
 def generation_of(job: Job, launch: stored.StoredLaunch) -> Generation | None:
@@ -26,14 +31,14 @@ def diagnosis_of(job: Job, launch: stored.StoredLaunch) -> Diagnosis | None:
 
 
 def observe(job: Job, launch: stored.StoredLaunch, last_operation_at: float | None) -> None:
-    """Note what a running round's workers do, since they may be gone a tick later."""
+    """Note what the round's workers do, since they may be gone a tick later."""
     notes, generation = job.nodes.notes, generation_of(job, launch)
     diagnosis = diagnosis_of(job, launch)
     if diagnosis and diagnosis.verdict is not Verdict.SLOW:
         notes.hang = diagnosis.original or diagnosis
-        notes.wait_ended_at = (notes.wait_ended_at or job.now) if diagnosis.wait_is_over else None
+        notes.timed_out_at = (notes.timed_out_at or job.now) if diagnosis.timed_out else None
     elif generation and not (generation.gone or generation.crashed):
-        notes.hang = notes.wait_ended_at = None
+        notes.hang = notes.timed_out_at = None
     has_progressed = notes.checkpoint_at is not None
     if generation:
         notes.failure = generation.first_failure
@@ -42,6 +47,8 @@ def observe(job: Job, launch: stored.StoredLaunch, last_operation_at: float | No
             has_progressed |= last_operation_at - notes.first_operation_at >= PROGRESS_SECONDS
         if generation.elastic and not launch.terms.torchrun:
             has_progressed |= _observe_attempts(job, launch, generation)
+    if notes.finished:
+        _end_late_spares(job, launch)
     if has_progressed and launch.failures_in_a_row:
         with launches.changing(job) as changed:
             changed.failures_in_a_row = 0
@@ -56,40 +63,82 @@ def _observe_attempts(job: Job, launch: stored.StoredLaunch, generation: Generat
             changed.elastic = True
     if generation.finished and not notes.finished:
         notes.finished = job.effects.has_orders = True
-    unwanted = [loss.worker for loss in job.history.lost if loss.evicted]
     if notes.seated_up_to != roster.number:
-        notes.seated_up_to, seats = roster.number, set(zip(roster.hosts, roster.pids, strict=True))
-        # A frozen worker that has lost its rank still holds its GPU.
-        lost = (loss.worker for loss in job.history.lost)
-        unwanted += (claim for claim in lost if (claim.host, claim.pid) not in seats)
-        notes.seated |= seats
-    for claim in unwanted:
-        if (claim.host, claim.pid) in notes.seated:
-            _kill(job, claim.host, claim.pid)
+        notes.seated_up_to, workers = roster.number, zip(roster.hosts, roster.pids, strict=True)
+        notes.seated.update((worker, (rank, roster.number)) for rank, worker in enumerate(workers))
+    for loss in job.history.lost:
+        host, pid = loss.worker.host, loss.worker.pid
+        if (seat := notes.seated.get((host, pid))) and (host, pid) not in notes.replaced:
+            # A frozen worker that has lost its rank still holds its GPU.
+            is_frozen = seat[1] < roster.number and job.now - loss.at >= _REPORT_SECONDS
+            if loss.evicted or is_frozen:
+                _kill_lost(job, generation, host, pid)
     first = generation.seats[0].terms
     return roster.number > notes.blamed_generation > 0 and bool(first and first.committed)
 
 
-def end_late_spares(job: Job, launch: stored.StoredLaunch) -> None:
+def _end_late_spares(job: Job, launch: stored.StoredLaunch) -> None:
     """A spare that came after attempts() had finished would wait for the job to start."""
     for spare in job.spares.values():
-        claim = spare.claim
-        if (
-            claim.run_id == launch.round.id
-            and (claim.host, claim.pid) not in job.nodes.notes.seated
-        ):
-            _kill(job, claim.host, claim.pid)
+        worker = spare.claim.host, spare.claim.pid
+        if spare.claim.run_id == launch.round.id and worker not in job.nodes.notes.seated:
+            _kill(job, *worker)
+
+
+def _kill_lost(job: Job, generation: Generation, host: str, pid: int) -> None:
+    """Two containers on a host may have the same pid, and the order would reach both agents."""
+    if pid not in job.nodes.notes.to_kill.get(host, ()):
+        seated = (seat.claim for seat in generation.seats if seat.alive)
+        if not any((claim.host, claim.pid) == (host, pid) for claim in seated):
+            _kill(job, host, pid)
 
 
 def _kill(job: Job, host: str, pid: int) -> None:
-    if (host, pid) not in job.nodes.notes.to_kill:
-        job.nodes.notes.to_kill.add((host, pid))
-        job.effects.has_orders = True
+    pids = job.nodes.notes.to_kill.setdefault(host, set())
+    job.effects.has_orders |= pid not in pids
+    pids.add(pid)
+
+
+def cause_of(
+    job: Job, launch: stored.StoredLaunch, node: Node, failure: pb.WorkerFailure
+) -> pb.Cause | None:
+    """Under attempts(), a spare's failure is no fault of the job, and nor is an ordered kill."""
+    notes, host = job.nodes.notes, node.state.host
+    rank = failure.rank if failure.HasField("rank") else None
+    if launch.elastic:
+        worker = host, failure.pid
+        rank, _ = notes.seated.get(worker, (rank, 0))
+        if rank is None or worker in notes.replaced or failure.pid in notes.to_kill.get(host, ()):
+            return None
+    return causes.of_failure(node.id, host, failure, rank)
+
+
+def generation_hit(job: Job, cause: pb.Cause | None) -> int:
+    """The generation that a fault has hit. A spare may have its rank before its node reports it."""
+    seat = cause and job.nodes.notes.seated.get((cause.host, cause.pid))
+    return seat[1] if seat else job.generation_number
+
+
+def are_being_replaced(job: Job, diagnosis: Diagnosis) -> bool:
+    """Whether a hang is only the wait for workers that have been given up already."""
+    roster, replaced = job.record.roster, job.nodes.notes.replaced
+    if roster is None or not (culprits := diagnosis.numbering.own(diagnosis.culprit_ranks)):
+        return False
+    hosts = {node.state.host for node in job.nodes.by_id.values() if node.stays}
+    return all(
+        rank >= len(roster.workers)
+        or roster.workers[rank] == EVICTED_WORKER
+        or roster.hosts[rank] not in hosts
+        or (roster.hosts[rank], roster.pids[rank]) in replaced
+        for rank in culprits
+    )
 
 
 def evict_culprits(job: Job, diagnosis: Diagnosis) -> None:
     for rank in diagnosis.numbering.own(diagnosis.culprit_ranks):
-        eviction.evict(job, rank, 0)
+        if (generation := job.generation) and rank < len(generation.seats):
+            claim = eviction.evict(job, rank, 0).claim
+            _kill_lost(job, generation, claim.host, claim.pid)
 
 
 def dismiss(job: Job, launch: stored.StoredLaunch) -> None:

@@ -12,7 +12,7 @@ from ..node_state import Node, RoundNotes
 from ..state import Job
 from ..watching import post_mortems
 from ..wording import nodes as wording
-from . import attendance, causes, launches, round_workers, seating, situations
+from . import admission, attendance, causes, launches, round_workers, seating, situations
 from .policy import Action, Step, decide
 
 _DECISIONS_KEPT = 8
@@ -23,6 +23,7 @@ _IDLE_PAUSE = 0.05
 _IDLE_PAUSE_PER_NODE = 500e-6
 _EVENTS = {
     Action.RESTART: EventKind.RESTARTED,
+    Action.WAIT: EventKind.WAITING,
     Action.FINISH: EventKind.FINISHED,
     Action.FAIL: EventKind.ENDED,
     Action.ADVISE: EventKind.ADVISED,
@@ -42,36 +43,27 @@ def is_due(job: Job) -> bool:
 
 def review(job: Job, last_operation_at: float | None) -> None:
     attendance.review(job)
-    job.nodes.reviewed_at, job.nodes.has_news = job.now, False
-    if not job.nodes.by_id:
+    nodes = job.nodes
+    nodes.reviewed_at, nodes.has_news, nodes.waits = job.now, False, None
+    if not nodes.by_id:
         return
-    if (launch := launches.live(job)) and launch.stage == stored.LAUNCH_STAGE_RUNNING:
+    admission.admit_spares(job)
+    if launch := launches.live(job):
         round_workers.observe(job, launch, last_operation_at)
-        if job.nodes.notes.finished:
-            round_workers.end_late_spares(job, launch)
     while (launch := launches.live(job)) and (step := decide(situations.situation(job, launch))):
         _carry_out(job, launch, step)
-    if launch is None:
-        _start_a_launch(job)
-    elif launch.stage == stored.LAUNCH_STAGE_WAITING:
-        _say_that_it_waits(job, launch)
+    if launch is None and (ready := admission.complete_set(job)):
+        _start_a_launch(job, ready)
 
 
-def _start_a_launch(job: Job) -> None:
-    ended, by_terms = job.record.launch, dict[bytes, list[Node]]()
-    for node in job.nodes.by_id.values():
-        is_new = not node.state.round.launch and not (ended and launches.belongs(ended, node))
-        if is_new and launches.can_start(node, job.now):
-            by_terms.setdefault(node.state.terms.SerializeToString(), []).append(node)
-    for nodes in by_terms.values():
-        terms = nodes[0].state.terms
-        is_last_call_over = job.now - max(node.arrived_at for node in nodes) >= terms.last_call
-        if len(nodes) >= (terms.min_nodes if is_last_call_over else terms.max_nodes):
-            launch = stored.StoredLaunch(terms=terms)
-            launch.round.number = ended.round.number if ended else 0
-            _begin_round(job, launch, seating.first_seats(nodes, min(len(nodes), terms.max_nodes)))
-            launches.put(job, launch)
-            return
+def _start_a_launch(job: Job, ready: Sequence[Node]) -> None:
+    ended, terms = job.record.launch, ready[0].state.terms
+    launch = stored.StoredLaunch(terms=terms)
+    launch.round.number = ended.round.number if ended else 0
+    _begin_round(job, launch, seating.first_seats(ready, min(len(ready), terms.max_nodes)))
+    launches.put(job, launch)
+    job.nodes.admitted, job.nodes.is_taken_over = {node.id for node in ready}, False
+    job.nodes.has_news = True  # Nodes that are still checking themselves are its spares too.
 
 
 def _begin_round(job: Job, launch: stored.StoredLaunch, nodes: Sequence[Node]) -> None:
@@ -96,7 +88,7 @@ def _begin_round(job: Job, launch: stored.StoredLaunch, nodes: Sequence[Node]) -
 
 
 def _carry_out(job: Job, before: stored.StoredLaunch, step: Step) -> None:
-    notes, cause = job.nodes.notes, step.cause or pb.Cause()
+    cause = step.cause or pb.Cause()
     with launches.changing(job) as launch:
         if step.counts:
             launch.failures += 1
@@ -115,22 +107,28 @@ def _carry_out(job: Job, before: stored.StoredLaunch, step: Step) -> None:
                 _enter(job, launch, stored.LAUNCH_STAGE_FINISHED, cause)
             case Action.FAIL:
                 _enter(job, launch, stored.LAUNCH_STAGE_FAILED, cause)
-                if cause.kind in causes.OF_NODES:  # Nodes that came since then are a new launch.
-                    launch.since = cause.at
             case Action.ADVISE:
                 launch.advised = True
-            case Action.REPLACE | Action.EVICT:
-                notes.blamed_generation, notes.blamed_for = job.generation_number, cause
-                notes.first_operation_at = notes.checkpoint_at = None
-                if step.action is Action.REPLACE:
-                    notes.replaced.add((cause.host, cause.pid))
-                elif diagnosis := round_workers.diagnosis_of(job, before):
-                    notes.evicted_at = job.now
+            case Action.REPLACE:
+                job.nodes.notes.replaced.add((cause.host, cause.pid))
+                _note_recovery(job, cause)
+            case Action.EVICT:
+                if diagnosis := round_workers.diagnosis_of(job, before):
                     round_workers.evict_culprits(job, diagnosis)
+                _note_recovery(job, cause)
             case Action.RELEASE:
-                next(seat for seat in launch.seats if seat.node == cause.node).node = 0
+                launch.seats[launches.ranks(job)[cause.node]].node = 0
+                _note_recovery(job, cause)
         if step.sentence:
             _announce(job, launch, _EVENTS[step.action], step.sentence, step.cause)
+
+
+def _note_recovery(job: Job, cause: pb.Cause) -> None:
+    """attempts() goes on after this fault, so progress and waits are counted anew."""
+    notes, generation = job.nodes.notes, round_workers.generation_hit(job, cause)
+    if generation > notes.blamed_generation:
+        notes.blamed_generation, notes.blamed_for = generation, cause
+    notes.mended_at, notes.first_operation_at, notes.checkpoint_at = job.now, None, None
 
 
 def _enter(
@@ -142,11 +140,11 @@ def _enter(
 
 
 def _start_next_round(job: Job, launch: stored.StoredLaunch) -> None:
-    spares = situations.ready_spares(job, launch)
+    spares = launches.members(job, launch).spares
     kept: list[Node | None] = []
     for seat in launch.seats:
         node = job.nodes.by_id.get(seat.node)
-        kept.append(node if node and launches.can_start(node, job.now) else None)
+        kept.append(node if node and node.can_start(job.now) else None)
         if kept[-1] and node and launch.cause.kind == causes.SLOW and launch.cause.node == node.id:
             kept[-1] = None
             spares.append(node)
@@ -157,14 +155,6 @@ def _start_next_round(job: Job, launch: stored.StoredLaunch) -> None:
     _begin_round(job, launch, nodes)
     if sentence:
         _announce(job, launch, EventKind.SEATED, sentence, None)
-
-
-def _say_that_it_waits(job: Job, launch: stored.StoredLaunch) -> None:
-    now = situations.situation(job, launch)
-    if not now.awaits_a_node and launch.decisions[-1].kind != EventKind.WAITING.value:
-        with launches.changing(job) as changed:
-            sentence = wording.waiting(now.ready + now.spares, launch.terms)
-            _announce(job, changed, EventKind.WAITING, sentence, None)
 
 
 def _announce(
@@ -181,12 +171,25 @@ def _announce(
     found = None
     if cause and kind is EventKind.ENDED:
         found = post_mortems.of_launch(job, cause)
-    ranks = (cause.rank,) if cause and cause.HasField("rank") else ()
+    ranks = _ranks_to_blame(launch, cause, kind is EventKind.ENDED) if cause else ()
     event = Event(job.now, kind, job.generation_number, ranks, post_mortem=found, decision=decision)
     job.journal.add(event)
 
 
+def _ranks_to_blame(launch: stored.StoredLaunch, cause: pb.Cause, is_end: bool) -> tuple[int, ...]:
+    """The entry for a launch that has failed always has ranks, which is what marks it as failed."""
+    if cause.HasField("rank"):
+        return (cause.rank,)
+    if cause == causes.UNSEEN:
+        return ()
+    seat = next((s for s in launch.seats if cause.node and s.node == cause.node), None)
+    if seat and not (launch.terms.torchrun or launch.elastic):  # Those number workers themselves.
+        return tuple(range(seat.first_rank, seat.first_rank + seat.workers))
+    return tuple(range(launch.round.world_size)) if is_end else ()
+
+
 def _reporter(job: Job, launch: stored.StoredLaunch) -> int:
     """The first seated node that is there, or else a spare."""
-    nodes = [*situations.seated_nodes(job, launch), *situations.ready_spares(job, launch)]
-    return next((node.id for node in nodes if node.is_present(job.now) and not node.is_leaving), 0)
+    members = launches.members(job, launch)
+    nodes = (node for node in (*members.seated, *members.unseated) if node.is_present(job.now))
+    return next((node.id for node in nodes if node.stays), 0)

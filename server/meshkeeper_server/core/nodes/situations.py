@@ -10,6 +10,7 @@ from meshkeeper_proto.v1 import stored_pb2 as stored
 from ..node_state import Node
 from ..state import Job
 from . import causes, launches, round_workers
+from .launches import Members
 from .policy import Situation, Trouble
 
 _STOP_SECONDS = 120.0
@@ -20,139 +21,123 @@ _AT_CHECKPOINT_SECONDS = 2.0
 
 
 def situation(job: Job, launch: stored.StoredLaunch) -> Situation:
-    now, notes = job.now, job.nodes.notes
-    seated, spares = seated_nodes(job, launch), ready_spares(job, launch)
-    members = [node for node in job.nodes.by_id.values() if launches.belongs(launch, node)]
+    now, notes, members = job.now, job.nodes.notes, launches.members(job, launch)
+    seated, spares = members.seated, members.spares
     is_running = launch.stage == stored.LAUNCH_STAGE_RUNNING
     generation = round_workers.generation_of(job, launch)
-    recovers = (
-        is_running
-        and launch.elastic
-        and not notes.finished
-        and generation is not None
-        and not generation.abandoned
-    )
+    has_state = generation is not None and not generation.abandoned
+    recovers = is_running and launch.elastic and has_state and not notes.finished
     if is_running:
-        ready = [n for n in seated if n.is_present(now) and n.state.phase == pb.NODE_PHASE_RUNNING]
+        ready = sum(_trains(node, launch, now) for node in seated)
     else:
-        ready = [node for node in seated if launches.can_start(node, now)]
-    fault = causes.likeliest(_faults(job, launch, seated, members, recovers))
+        ready = sum(node.can_start(now) for node in seated)
+    fault = causes.likeliest(_faults(job, launch, members, recovers))
     has_veterans = any(not node.is_gone for node in seated)
-    last_seen = min((node.absent_since for node in seated), default=launch.since)
+    is_deserted = not (has_veterans or any(node.stays for node in members.unseated))
     newest = max((node.arrived_at for node in spares), default=now)
-    knows_checkpoints = any(node.state.checkpoints for node in seated)
     return Situation(
         launch,
         seconds=now - launch.since,
         fault=fault,
-        is_counted=launch.elastic and notes.blamed_generation == job.generation_number,
-        trouble=_trouble(job, launch) if is_running else None,
-        succeeded=is_running and _has_succeeded(job, launch, seated, members),
+        is_counted=launch.elastic
+        and notes.blamed_generation >= round_workers.generation_hit(job, fault) > 0,
+        trouble=_trouble(job, launch, recovers) if is_running else None,
+        succeeded=_has_succeeded(job, launch, members),
         recovers=recovers,
-        awaits_a_node=_awaits_a_node(job, launch, seated, len(ready) + len(spares)),
-        ready=len(ready),
+        awaits_a_node=_awaits_a_node(job, launch, members, ready + len(spares)),
+        ready=ready,
         spares=len(spares),
         spares_have_gathered=len(seated) + len(spares) >= launch.terms.max_nodes
         or now - newest >= min(launch.terms.last_call, _GROWTH_SECONDS),
         has_faster_spare=any(node.id not in launch.slow_nodes for node in spares),
-        is_at_checkpoint=not knows_checkpoints
-        or now - (notes.checkpoint_at or 0) < _AT_CHECKPOINT_SECONDS,
+        is_at_checkpoint=not any(node.state.checkpoints for node in seated)
+        or (notes.checkpoint_at is not None and now - notes.checkpoint_at < _AT_CHECKPOINT_SECONDS),
         has_veterans=has_veterans,
-        is_deserted=not has_veterans
-        and not any(_stays(node) and node.started_at < last_seen for node in members),
+        desertion=causes.of_desertion(seated) if is_deserted else None,
     )
 
 
-def seated_nodes(job: Job, launch: stored.StoredLaunch) -> list[Node]:
-    return [job.nodes.by_id[seat.node] for seat in launch.seats if seat.node]
+def _trains(node: Node, launch: stored.StoredLaunch, now: float) -> bool:
+    is_running = node.is_present(now) and node.state.phase == pb.NODE_PHASE_RUNNING
+    return is_running and not node.has_finished(launch.round.number)
 
 
-def ready_spares(job: Job, launch: stored.StoredLaunch) -> list[Node]:
-    """In the order in which they get seats."""
-    seated = {seat.node for seat in launch.seats}
-    spares = [
-        node
-        for node in job.nodes.by_id.values()
-        if node.id not in seated
-        and launches.can_start(node, job.now)
-        and launches.belongs(launch, node)
-    ]
-    return sorted(spares, key=lambda node: node.id in launch.slow_nodes)
-
-
-def _stays(node: Node) -> bool:
-    return not (node.is_gone or node.is_leaving)
-
-
-def _has_succeeded(
-    job: Job, launch: stored.StoredLaunch, seated: list[Node], members: list[Node]
-) -> bool:
-    def is_done(node: Node) -> bool:
-        return node.state.started == launch.round.number and node.state.succeeded
-
-    if any(is_done(node) and node.state.launch_succeeded for node in seated):
+def _has_succeeded(job: Job, launch: stored.StoredLaunch, members: Members) -> bool:
+    number, notes, seated = launch.round.number, job.nodes.notes, members.seated
+    finished = {node for node in members.working if node.has_finished(number)}
+    if any(node.state.launch_succeeded for node in finished):
         return True
     if not launch.elastic:
-        return len(seated) == len(launch.seats) and all(map(is_done, seated))
-    # Any node's workers may have ranks by now, and a node that is gone may have had none left.
-    working = [n for n in members if n.state.started == launch.round.number or n in seated]
-    is_whole = job.nodes.notes.finished or len(seated) == len(launch.seats)
-    left = [node for node in working if is_done(node) or not node.is_gone]
-    return is_whole and bool(left) and all(map(is_done, left))
+        return len(finished) == len(launch.seats)
+    # A node that is gone may have had no ranks left.
+    is_whole = notes.finished or (finished.issuperset(seated) and not _awaits_recovery(job))
+    are_done = all(node in finished or node.is_gone for node in members.working)
+    return is_whole and are_done and bool(finished)
+
+
+def _awaits_recovery(job: Job) -> bool:
+    """Whether attempts() has had a fault, and no new generation since."""
+    notes = job.nodes.notes
+    return notes.blamed_generation == job.generation_number > 0 and not notes.finished
 
 
 def _faults(
-    job: Job, launch: stored.StoredLaunch, seated: list[Node], members: list[Node], recovers: bool
+    job: Job, launch: stored.StoredLaunch, members: Members, recovers: bool
 ) -> Iterator[pb.Cause]:
     if launch.stage == stored.LAUNCH_STAGE_WAITING:
-        yield from (causes.of_departure(node) for node in seated if node.state.gives_up)
+        yield from (causes.of_departure(node) for node in members.seated if node.state.gives_up)
         return
     notes, number = job.nodes.notes, launch.round.number
-    is_running = launch.stage == stored.LAUNCH_STAGE_RUNNING
     found = [
         causes.of_departure(node)
-        for node in seated
-        if not _stays(node) and not (is_running and (node.state.succeeded or notes.finished))
+        for node in members.seated
+        if not (node.stays or node.has_finished(number) or notes.finished)
     ]
-    for node in members if launch.elastic else seated:
-        if node.state.started == number:
-            failures = (f for f in node.state.failures if _is_news(job, launch, node, f))
-            found += (causes.of_failure(node.id, node.state.host, failure) for failure in failures)
+    for node in members.working:
+        for failure in node.state.failures if node.state.started == number else ():
+            if cause := round_workers.cause_of(job, launch, node, failure):
+                found.append(cause)
     yield from found
     if recovers:
         return
-    if launch.elastic and not notes.finished and notes.blamed_generation == job.generation_number:
-        yield from filter(None, [notes.blamed_for])
-    if not is_running:
+    if notes.blamed_for and _awaits_recovery(job):
+        yield notes.blamed_for
+    if launch.stage == stored.LAUNCH_STAGE_STOPPING:
         yield launch.cause
+    elif launch.elastic and not (members.seated or notes.finished):
+        yield causes.of_desertion([])
+    elif launch.adopted and _was_restarting(job, launch, members.seated):
+        yield causes.FORGOTTEN
     if found and notes.failure and not any(c.rank == notes.failure.worker.rank for c in found):
         yield causes.of_report(launch.seats, notes.failure)
     if found and notes.hang and launch.cause.kind != causes.HANG:
         yield causes.of_verdict(launch.seats, notes.hang, job.now)
 
 
-def _is_news(job: Job, launch: stored.StoredLaunch, node: Node, failure: pb.WorkerFailure) -> bool:
-    """Under attempts(), a spare's failure is no fault of the job, and nor is an ordered kill."""
-    notes, worker = job.nodes.notes, (node.state.host, failure.pid)
-    if not launch.elastic:
+def _was_restarting(job: Job, launch: stored.StoredLaunch, seated: list[Node]) -> bool:
+    """Whether the store was lost while the round was being stopped, or had not quite begun."""
+    number = launch.round.number
+    if any(node.state.stopped >= number and node.stays for node in seated):
         return True
-    had_a_rank = failure.HasField("rank") or worker in notes.seated
-    return had_a_rank and worker not in notes.replaced and worker not in notes.to_kill
+    is_late = job.now - launch.since >= job.timing.absence_grace
+    is_unstarted = any(node.state.started < number for node in seated)
+    return is_late and is_unstarted and len(seated) < len(launch.seats)
 
 
-def _trouble(job: Job, launch: stored.StoredLaunch) -> Trouble | None:
-    diagnosis, ended_at = round_workers.diagnosis_of(job, launch), job.nodes.notes.wait_ended_at
-    if diagnosis is None or diagnosis.since <= job.nodes.notes.evicted_at:
+def _trouble(job: Job, launch: stored.StoredLaunch, recovers: bool) -> Trouble | None:
+    diagnosis, notes = round_workers.diagnosis_of(job, launch), job.nodes.notes
+    if diagnosis is None or (recovers and round_workers.are_being_replaced(job, diagnosis)):
         return None
+    # After a replacement the same hang goes on until the recovery is over, so it gets new time.
+    since = max(diagnosis.since, notes.mended_at)
+    timed_out_at = job.now if notes.timed_out_at is None else max(notes.timed_out_at, since)
     cause = causes.of_verdict(launch.seats, diagnosis, job.now)
-    return Trouble(
-        diagnosis.verdict, job.now - diagnosis.since, cause, job.now - (ended_at or job.now)
-    )
+    return Trouble(diagnosis.verdict, job.now - since, cause, job.now - timed_out_at)
 
 
-def _awaits_a_node(job: Job, launch: stored.StoredLaunch, seated: list[Node], ready: int) -> bool:
+def _awaits_a_node(job: Job, launch: stored.StoredLaunch, members: Members, ready: int) -> bool:
     now, number = job.now, launch.round.number
-    here = [node for node in seated if not node.is_gone]
+    here = [node for node in members.working if not node.is_gone]
     if launch.stage == stored.LAUNCH_STAGE_RUNNING:
         return any(node.is_leaving and node.state.stopped < number for node in here)
     grace = job.timing.absence_grace
@@ -160,12 +145,12 @@ def _awaits_a_node(job: Job, launch: stored.StoredLaunch, seated: list[Node], re
         return True
     # A new leader has not heard from the spares yet, nor from the seats of a round that it took up.
     patience = grace if launch.adopted else job.timing.reconnect_grace
-    if ready < len(launch.seats) and now - job.nodes.since < patience and job.nodes.is_taken_over:
+    if job.nodes.is_taken_over and ready < len(launch.seats) and now - job.nodes.since < patience:
         return True
     present = [node for node in here if node.is_present(now)]
     if launch.stage == stored.LAUNCH_STAGE_STOPPING:
         is_in_time = now - launch.since < _STOP_SECONDS
-        return is_in_time and any(node.state.stopped < number for node in present)
+        return is_in_time and any(node.has_workers(number) for node in present)
     return any(
         launches.needs_check(launch, node) or node.state.phase == pb.NODE_PHASE_CHECKING
         for node in present

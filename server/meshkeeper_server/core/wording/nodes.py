@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
+from ..facts.node_status import NodesStatus
+
 SUPERSEDED = "has been launched again since this node last heard of it"
+UNSEEN = "has lost touch with all of its nodes, which have died or are out of reach"
 _HOSTS_NAMED = 4
 
 
@@ -14,6 +17,12 @@ def hosts(names: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - _HOSTS_NAMED} more" if len(distinct) > _HOSTS_NAMED else ""
     return ", ".join(distinct[:_HOSTS_NAMED]) + more
+
+
+def headline(job: str, nodes: NodesStatus) -> str:
+    if not nodes.waiting:
+        return f"{job} runs on {_nodes(nodes.seated)}, and none of its workers has reported."
+    return f"{job} has been {nodes.state} for {nodes.waiting_seconds:.0f} s: it {nodes.waiting}."
 
 
 def reseating(before: Sequence[pb.Seat], after: Sequence[pb.Seat]) -> str:
@@ -25,21 +34,41 @@ def reseating(before: Sequence[pb.Seat], after: Sequence[pb.Seat]) -> str:
         return sentence + f", and seats {hosts(new)}" * bool(new)
     if len(after) > len(before):
         return f"grows from {len(before)} to {_nodes(len(after))}, and seats {hosts(new)}"
-    return f"seats {hosts(new)}, which was a spare" if new else ""
+    was = "was a spare" if len(new) == 1 else "were spares"
+    return f"seats {hosts(new)}, which {was}" if new else ""
 
 
 def waiting(ready: int, terms: pb.LaunchTerms) -> str:
     return f"waits for more nodes, because it has {ready} and needs {terms.min_nodes}"
 
 
+def short_of_nodes(ready: int, terms: pb.LaunchTerms, cause: pb.Cause) -> str:
+    return f"{waiting(ready, terms)}; it stopped because {cause.text}"
+
+
+def stopping(cause: pb.Cause, late: Sequence[str]) -> str:
+    return _restarting(cause, f"the workers on {hosts(late)} to end" if late else "")
+
+
+def preparing(cause: pb.Cause, late: Sequence[str]) -> str:
+    return _restarting(cause, f"{hosts(late)} to be ready" if late else "")
+
+
+def _restarting(cause: pb.Cause, awaited: str) -> str:
+    return f"waits for {awaited or 'its nodes to report'}; it stopped because {cause.text}"
+
+
+def starting(late: Sequence[str]) -> str:
+    return f"waits for the workers on {hosts(late)} to be started"
+
+
 def queued(running_on: Sequence[str]) -> str:
     return f"has another launch, on {hosts(running_on)}, and this one waits for it to end"
 
 
-def gathering(terms: pb.LaunchTerms, present: Sequence[pb.NodeState]) -> str:
-    own = [state.host for state in present if state.terms == terms]
+def gathering(terms: pb.LaunchTerms, own: Sequence[str], other: pb.NodeState | None) -> str:
     text = f"has {len(own)} of {_nodes(terms.max_nodes)} so far ({hosts(own)})"
-    if other := next((state for state in present if state.terms != terms), None):
+    if other:
         text += f"; {other.host} is not one of them, since {difference(other.terms, terms)}"
     return text
 
