@@ -10,6 +10,7 @@ from tests.simulation import world
 from tests.simulation.elastic import world as elastic
 from tests.simulation.hangs import world as hangs
 from tests.simulation.links import world as links
+from tests.simulation.nodes import world as nodes
 
 
 def _kind_of(simulate, seed):
@@ -25,8 +26,10 @@ def main():
     parser.add_argument("--elastic", action="store_true", help="jobs with spares, that resize")
     parser.add_argument("--links", action="store_true", help="jobs with a link between them")
     parser.add_argument("--hangs", action="store_true", help="jobs in which one rank stops")
+    parser.add_argument("--nodes", action="store_true", help="launches whose nodes come and go")
     args = parser.parse_args()
     kinds_of_job = ((args.elastic, elastic), (args.links, links), (args.hangs, hangs))
+    kinds_of_job += ((args.nodes, nodes),)
     simulate = next((module for is_chosen, module in kinds_of_job if is_chosen), world).simulate
     if args.seed is not None:
         simulate(args.seed, verbose=True)
