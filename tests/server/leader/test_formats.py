@@ -10,7 +10,9 @@ from meshkeeper_proto.model.mesh import Dim, Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.nodes_pb2 import DUTY_RUN
 from meshkeeper_server.store.base import FORMAT_VERSION
+from tests.support.nodes import node_state
 from tests.support.servers import Server
 
 FORMATS = Path(__file__).with_name("formats")
@@ -46,6 +48,10 @@ def check_contents(server, version):
         assert "ValueError: bad shard" in failed.text
         assert list(codec.read_ranks(failed.ranks).sequence()) == [1]
         assert failed.stack == ["data.py:31 in read_shard"]
+    if version >= 3:
+        orders = server.call("Attend", node_state("launched", node=7))
+        assert (orders.duty, orders.round.restarts, orders.seat.workers) == (DUTY_RUN, 1, 2)
+        assert orders.decisions[0].cause.exception == "ValueError: bad shard"
 
 
 @every_format
