@@ -178,7 +178,10 @@ ROWS: dict[str, list[Any]] = {
         graph(
             "Time hung",
             "A line that keeps rising is a hang. Run `meshkeeper diagnose JOB`.",
-            {"{{training_job}}": gauge("hung_seconds")},
+            {
+                "{{training_job}}": gauge("hung_seconds"),
+                "{{training_job}} quiet": gauge("quiet_seconds"),
+            },
         )
         .unit("s")
         .axis_soft_max(10)
@@ -273,6 +276,28 @@ ROWS: dict[str, list[Any]] = {
                 "{{training_job}} rebuilt": gauge("groups_rebuilt_total"),
             },
         ),
+    ],
+    "Launches": [
+        counts(
+            "Nodes and spare nodes",
+            "Under `meshkeeper launch`. With no spare, a lost node means a wait or a smaller job.",
+            {
+                "{{training_job}} seated": gauge("nodes"),
+                "{{training_job}} spare": gauge("spare_nodes"),
+            },
+        ),
+        counts(
+            "Restarts of all workers",
+            "Since the job was last launched. `meshkeeper events JOB` has each one's reason.",
+            {"{{training_job}}": gauge("restarts_total")},
+        ),
+        graph(
+            "Time waiting for nodes",
+            "To start or to restart. `meshkeeper diagnose JOB` says for which.",
+            {"{{training_job}}": gauge("node_wait_seconds")},
+        )
+        .unit("s")
+        .axis_soft_max(10),
     ],
     "Elastic jobs": [
         counts(

@@ -153,3 +153,18 @@ tests:
             exp_annotations:
               summary: Some ranks of slow keep the others waiting.
               description: Run `meshkeeper diagnose slow` to see which.
+
+  - name: a node that is replaced in five minutes is no alert, and one that never comes is
+    interval: 1m
+    input_series:
+      - {series: 'meshkeeper_node_wait_seconds{training_job="replaced"}', values: 0+60x5 0x6}
+      - {series: 'meshkeeper_node_wait_seconds{training_job="short"}', values: 0+60x12}
+    alert_rule_test:
+      - {alertname: MeshkeeperJobWaitsForNodes, eval_time: 5m, exp_alerts: []}
+      - alertname: MeshkeeperJobWaitsForNodes
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: short}
+            exp_annotations:
+              summary: short has waited for nodes for over ten minutes.
+              description: Run `meshkeeper diagnose short` to see for which.

@@ -146,7 +146,7 @@ def test_every_query_of_the_dashboard_answers_for_real_jobs(namespace, services,
         "Leaders": {"": 1},
         "Live groups by job and backend": {"a gloo": 5, "b gloo": 1},
         "Live groups now": {"a": 5, "b": 1},
-        "Time hung": {"a": 0, "b": 0},
+        "Time hung": {"a": 0, "b": 0, "a quiet": 0, "b quiet": 0},
         "Blocked ranks and culprits": {
             "a blocked": 0,
             "a culprits": 0,
@@ -179,6 +179,9 @@ def test_every_query_of_the_dashboard_answers_for_real_jobs(namespace, services,
             "b kept": 0,
             "b rebuilt": 0,
         },
+        "Nodes and spare nodes": {"a seated": 0, "a spare": 0, "b seated": 0, "b spare": 0},
+        "Restarts of all workers": {"a": 0, "b": 0},
+        "Time waiting for nodes": {"a": 0, "b": 0},
         "Spares": {"a": 0, "b": 0},
         "Ranks dropped": {"a": 0, "b": 0},
         "Spares used, resizes and evictions": {
@@ -238,5 +241,5 @@ def test_the_dashboard_is_what_its_generator_prints():
 
 
 def test_the_rules_pass_their_checks_and_stories():
-    assert "8 rules found" in run("promtool", "check", "rules", CHART / "files/alerts.yaml").stdout
+    assert "9 rules found" in run("promtool", "check", "rules", CHART / "files/alerts.yaml").stdout
     run("promtool", "test", "rules", Path(__file__).with_name("alert_stories.yaml"))

@@ -19,8 +19,8 @@ from ..core.durable import JobRecord, Write
 from ..core.events import Event, EventKind
 from ..core.facts.job_status import JobStatus
 from ..core.facts.link_status import LinkStatus
+from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Send, Stream, Timing
-from ..core.status.snapshot import status_of
 from ..core.wording import lines
 from ..monitoring.metrics import Metrics
 from ..store.base import LeadershipLostError, Store, StoreError
@@ -114,7 +114,7 @@ class Term:
 
     async def recent_jobs(self) -> tuple[list[JobStatus], list[LinkStatus]]:
         names, now = [*self.core.active, *self.core.idle], self.now()
-        statuses = [status_of(self.core.view(name, now)) for name in names]
+        statuses = [status_with_nodes(self.core.view(name, now)) for name in names]
         return statuses, self.core.links_of(names, now)
 
     # ---- Effects

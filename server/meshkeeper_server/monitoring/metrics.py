@@ -23,6 +23,12 @@ _GAUGES: dict[str, tuple[str, Callable[[JobStatus], float]]] = {
     "oldest_wait_seconds": ("The age of the oldest of them.", lambda j: j.oldest_wait),
     "workers_connected": ("Ranks that have a connected worker.", lambda j: j.workers_connected),
     "spares": ("Connected workers without a rank.", lambda j: j.spares),
+    "nodes": ("Nodes of a launch that have a rank.", lambda j: j.nodes.seated),
+    "spare_nodes": ("Those that have none.", lambda j: j.nodes.spares),
+    "node_wait_seconds": (
+        "For how long a launch has waited for nodes, to start or to restart, or 0.",
+        lambda j: j.nodes.waiting_seconds,
+    ),
     "launch_size": ("The world size before any shrinking.", lambda j: j.launch_size),
     "workers_expected": (
         "The world size, while the job has workers.",
@@ -62,6 +68,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[JobStatus], float]]] = {
     "spares_used": ("Spares that were given a rank.", lambda j: j.counts.spares_used),
     "resizes": ("Times that the job shrank or grew.", lambda j: j.counts.resizes),
     "evictions": ("Ranks that an operator evicted.", lambda j: j.counts.evictions),
+    "restarts": ("Times that the latest launch restarted its workers.", lambda j: j.nodes.restarts),
     "generations": ("Complete sets of workers that the job has had.", lambda j: j.generation),
 }
 

@@ -9,11 +9,13 @@ from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 
 from ..core.facts.diagnosis import Diagnosis, Verdict
+from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Job
 from ..core.status import timeline
 from ..core.status.snapshot import diagnosis_of, join_notes
 from ..core.watching.steps import TICK_BUDGET
 from ..core.wording import diagnosis_messages, verdicts
+from ..core.wording import nodes as node_wording
 from ..leader.fairness import with_pauses
 from ..leader.term import Term
 
@@ -28,7 +30,7 @@ async def diagnose(term: Term, name: str, scope: Container[str] | None) -> pb.Di
         job = term.core.view(name, term.now(), scope)
     generation, diagnosis = job.generation, linked or diagnosis_of(job)
     if not (generation or job.lobbies or job.diagnosis):
-        return _of_idle(job)
+        return _of_launch(job) or _of_idle(job)
     notes = () if diagnosis.verdict.is_hang else join_notes(job)
     absent = []
     if generation:
@@ -55,6 +57,16 @@ def _write(job: str, diagnosis: Diagnosis, absent: list[int], now: float) -> pb.
     if ranks := codec.write_some_ranks(sorted(absent)):
         message.absent.CopyFrom(ranks)
     return message
+
+
+def _of_launch(job: Job) -> pb.Diagnosis | None:
+    """Of a job that has nodes, but no workers that the coordinator knows of."""
+    if not (nodes := status_with_nodes(job).nodes).state:
+        return None
+    headline = node_wording.headline(job.name, nodes)
+    return pb.Diagnosis(
+        verdict=Verdict.UNKNOWN.value, headline=headline, seconds=nodes.waiting_seconds
+    )
 
 
 def _of_idle(job: Job) -> pb.Diagnosis:

@@ -23,9 +23,9 @@ from meshkeeper_proto.v1 import nodes_pb2
 
 from ..core.durable import TEMPLATES
 from ..core.garbage import drop_frames
+from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Job
 from ..core.status import timeline
-from ..core.status.snapshot import status_of
 from ..leader import backup, records
 from ..leader.isolation import Calls
 from ..leader.streams import WorkStream
@@ -147,7 +147,9 @@ class Service:
         async with self._call(context) as (term, caller):
             name = caller.require(check_job_name(request.name))
             links = term.core.links_of([name], term.now(), caller.scope)
-            status = status_of(term.core.view(name, term.now(), caller.scope), with_waits=True)
+            status = status_with_nodes(
+                term.core.view(name, term.now(), caller.scope), with_waits=True
+            )
             await term.settled({name})
             return await asyncio.to_thread(views.description, status, links)
 

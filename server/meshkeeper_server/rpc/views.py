@@ -13,8 +13,9 @@ from ..core.durable import Tag
 from ..core.facts.job_status import JobStatus
 from ..core.facts.lifecycle import Presence
 from ..core.facts.link_status import LinkStatus
+from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Job, Worker
-from ..core.status.snapshot import status_of, workers_of
+from ..core.status.snapshot import workers_of
 from ..core.wording import diagnosis_messages, lines
 from ..core.wording import links as link_wording
 
@@ -22,7 +23,7 @@ _BLOCKS_COMPARED = 8
 
 
 def summaries(job: Job) -> list[pb.JobSummary]:
-    return [summary(status_of(job))]
+    return [summary(status_with_nodes(job))]
 
 
 def summary(status: JobStatus) -> pb.JobSummary:
@@ -48,7 +49,10 @@ def summary(status: JobStatus) -> pb.JobSummary:
         verdict=status.diagnosis.verdict.value,
         culprit_ranks=trouble.culprit_ranks if trouble.HasField("culprit_ranks") else None,
         culprit=culprit,
-        verdict_seconds=trouble.seconds,
+        verdict_seconds=trouble.seconds or status.nodes.waiting_seconds,
+        nodes=status.nodes.seated,
+        spare_nodes=status.nodes.spares,
+        restarts=status.nodes.restarts,
     )
 
 
@@ -66,12 +70,14 @@ def _trouble(status: JobStatus) -> pb.Diagnosis:
 
 def description(status: JobStatus, job_links: Sequence[LinkStatus] = ()) -> pb.JobDescription:
     awaited = (each.wait for each in job_links if each.wait and status.name in each.waiting_jobs)
+    of_nodes = [f"{status.name} {status.nodes.waiting}."] if status.nodes.waiting else []
     return pb.JobDescription(
         summary=summary(status),
         meshes=map(codec.write_mesh_version, status.meshes),
         pins=status.pins,
         watched_meshes=map(codec.write_mesh, status.watched_meshes),
-        waits=[*lines.waits(status), *map(link_wording.progress, awaited)],
+        nodes=status.nodes.listed,
+        waits=[*of_nodes, *lines.waits(status), *map(link_wording.progress, awaited)],
         links=map(link, job_links),
         errors=[pb.Event(at=at, text=lines.with_kind(error)) for at, error in status.errors],
         lost=[pb.Event(at=loss.at, text=lines.loss(loss)) for loss in status.losses],

@@ -16,9 +16,11 @@ from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.transport.dialing import Credentials
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
+from meshkeeper_proto.v1.nodes_pb2 import DrainRequest
 from meshkeeper_server.core.state import Quota
 from meshkeeper_server.security.tokens import Tokens
 from tests.support.calls import Operator, line, lone_worker
+from tests.support.nodes import node_state
 from tests.support.servers import Server
 from tests.support.waiting import wait_until
 
@@ -37,6 +39,8 @@ def use(operator, method, job):
         "ListTemplates": lambda: operator.stream(method, pb.ListRequest(template=job)),
         "DeleteTemplate": lambda: operator.call(method, named),
         "Evict": lambda: operator.call(method, pb.EvictRequest(job=job)),
+        "Attend": lambda: operator.call(method, node_state(job)),
+        "Drain": lambda: operator.call(method, DrainRequest(job=job, host="node-0")),
         **{
             f"List{kind}": lambda: operator.stream(method, listed)
             for kind in ("Jobs", "Meshes", "Groups", "Workers", "Links")

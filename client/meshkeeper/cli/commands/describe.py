@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from textwrap import indent
 from typing import Any
 
@@ -14,11 +14,14 @@ from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.model.text import check_mesh_name, job_of
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.nodes_pb2 import NodeSummary
 
 from ..coordinator import RemoteCoordinator
 from ..output.grid import draw
 from ..output.listing import KINDS, job_state, last_active
 from ..output.tables import ago, print_document, safe_lines, table, timestamp
+
+_NODES_SHOWN = 32
 
 
 def describe(args: argparse.Namespace) -> None:
@@ -49,12 +52,27 @@ def _job_document(job: pb.JobDescription) -> dict[str, Any]:
         "pins": dict(sorted(job.pins.items())),
         "waits": list(job.waits),
         "recovery": job.recovery,
+        "node_list": list(map(_node_document, job.nodes)),
         "misfits": _misfits(job),
         "watched_meshes": list(map(_watched_mesh_document, job.watched_meshes)),
         "links": list(map(KINDS["links"].document, job.links)),
         "errors": [{"at": timestamp(event.at), "text": event.text} for event in job.errors],
         "lost": [{"at": timestamp(event.at), "text": event.text} for event in job.lost],
     }
+
+
+def _node_document(node: NodeSummary) -> dict[str, Any]:
+    rank = node.node_rank if node.HasField("node_rank") else None
+    return {"host": node.host, "node_rank": rank, "workers": node.workers, "state": node.state}
+
+
+def _nodes(nodes: Sequence[NodeSummary]) -> str:
+    """Of a large launch, the nodes that simply run are the first to be left out."""
+    shown = sorted(range(len(nodes)), key=lambda at: nodes[at].state == "running")[:_NODES_SHOWN]
+    documents = (_node_document(nodes[at]) for at in sorted(shown))
+    rows = [["-" if cell is None else cell for cell in each.values()] for each in documents]
+    more = f"\nand {len(nodes) - len(shown)} more; `-o json` lists all" * (len(nodes) > len(shown))
+    return table([["HOST", "RANK", "WORKERS", "STATE"], *rows]) + more
 
 
 def _watched_mesh_document(mesh: pb.Mesh) -> dict[str, Any]:
@@ -73,6 +91,12 @@ def _job_parts(job: pb.JobDescription) -> list[str]:
         ("Generation:", summary.generation or "none yet"),
         ("Workers:", workers if summary.world_size else "none yet"),
         *([("Spares:", summary.spares)] if summary.spares else []),
+        *(
+            [("Nodes:", f"{summary.nodes} seated, {summary.spare_nodes} spare")]
+            if job.nodes
+            else []
+        ),
+        *([("Restarts:", summary.restarts)] if job.nodes or summary.restarts else []),
         ("Live groups:", summary.groups_live),
         ("Connected:", _connected(summary)),
         ("Active:", last_active(summary)),
@@ -81,6 +105,7 @@ def _job_parts(job: pb.JobDescription) -> list[str]:
         f"Job {summary.name}": table(facts),
         "Waiting": "\n".join(job.waits),
         "Recovery in progress": job.recovery,
+        "Nodes": _nodes(job.nodes) if job.nodes else "",
         "Last errors": _events(job.errors),
         "Lost workers": _events(job.lost),
         "Meshes": KINDS["meshes"].table(job.meshes) if job.meshes else "",

@@ -65,6 +65,8 @@ def _job_row(job: pb.JobSummary) -> dict[str, object]:
         "SPARES": job.spares,
         "CULPRITS": _culprits(job),
         "FOR": duration(job.verdict_seconds) if job.verdict_seconds else "",
+        "NODES": f"{job.nodes}+{job.spare_nodes}" if job.spare_nodes else job.nodes or "",
+        "RESTARTS": job.restarts if job.nodes or job.restarts else "",
     }
 
 

@@ -17,6 +17,7 @@ from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.nodes_pb2 import NodeSummary
 
 Document = dict[str, Any]
 
@@ -27,6 +28,13 @@ def plain(value: Any) -> Any:
     """A message with all of its fields, so that one added to the API reaches the page as it is."""
     if isinstance(value, pb.RankList):
         return [[block.start, list(block.counts), list(block.strides)] for block in value.blocks]
+    if isinstance(value, NodeSummary) and not value.HasField("node_rank"):
+        return {
+            "host": value.host,
+            "node_rank": None,
+            "workers": value.workers,
+            "state": value.state,
+        }
     if isinstance(value, Message):
         return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     if isinstance(value, str | int | float):
@@ -45,6 +53,9 @@ class JobOutline:
         self.meshes: list[Mesh] = []
         """Those that fit the job's world."""
         self.document: Document = {**plain(description), "meshes": [], "watched_meshes": []}
+        # The nodes that simply run come last, so they are the ones that a large launch leaves out.
+        nodes = sorted(self.document["nodes"], key=lambda node: node["state"] == "running")
+        self.document["nodes"] = {"rows": nodes[:_MOST_ROWS], "count": len(nodes)}
         for number, watched in enumerate(description.watched_meshes, 1):
             mesh = codec.read_mesh(watched)
             # No stored mesh can have a space in its name.

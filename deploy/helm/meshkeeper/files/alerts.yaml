@@ -51,6 +51,15 @@ groups:
           summary: "{{ $labels.training_job }} has started four times or more in half an hour."
           description: Run `meshkeeper describe {{ $labels.training_job }}` to see who was lost.
 
+      - alert: MeshkeeperJobWaitsForNodes
+        # A scheduler needs some minutes to replace a node.
+        expr: max by (namespace, training_job) (meshkeeper_node_wait_seconds) > 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.training_job }} has waited for nodes for over ten minutes."
+          description: Run `meshkeeper diagnose {{ $labels.training_job }}` to see for which.
+
       - alert: MeshkeeperJobStalled
         # A rank that writes a checkpoint rightly stalls its job for some minutes.
         expr: |

@@ -4,10 +4,10 @@ import { h } from "./dom.js";
 import { meshCard, pickedCard } from "./mesh.js";
 import { badge, card, facts, mark, rankLink, ranksOrLink, stack, stackWithChild, table } from "./parts.js";
 import { countRanks, formatRanks, nameRanks } from "./ranks.js";
-import { EVENTS, HEALTH, LINK_STATES, healthOf, lastActive, lookOf } from "./states.js";
+import { EVENTS, HEALTH, LINK_STATES, NODE_STATES, healthOf, lastActive, lookOf } from "./states.js";
 import { ago, capitalized, clock, counted, number } from "./words.js";
 
-const LEFT = [meshCard, spares, groups, links];
+const LEFT = [meshCard, nodes, spares, groups, links];
 const RIGHT = [pickedCard, culprits, sharedStacks, notes, chain, requests, timeline];
 
 const HEADLINES = {
@@ -31,6 +31,9 @@ export function jobView(job) {
           && `${number(summary.workers_connected)} / ${number(summary.world_size)}`],
         ["Shrunk from", summary.launch_size > summary.world_size && number(summary.launch_size)],
         ["Spares", summary.spares || null],
+        ["Nodes", summary.nodes > 0 && number(summary.nodes)],
+        ["Spare nodes", summary.spare_nodes > 0 && number(summary.spare_nodes)],
+        ["Restarts", summary.restarts > 0 && number(summary.restarts)],
         ["Generation", summary.generation || null],
         ["Live groups", number(summary.groups_live)],
         ["Active", ago(lastActive(summary))],
@@ -40,7 +43,7 @@ export function jobView(job) {
 }
 
 function headline({ diagnosis }, health, look) {
-  const tellsIt = diagnosis.verdict === health || diagnosis.ended_at > 0 || health === "failed";
+  const tellsIt = diagnosis.verdict === health || diagnosis.ended_at > 0 || !Object.hasOwn(HEADLINES, health);
   return h(`p.headline.${look.tone}`, { id: "headline" }, tellsIt ? diagnosis.headline : HEADLINES[health]);
 }
 
@@ -87,6 +90,17 @@ function requests({ waits, recovery }) {
   const paragraphs = [recovery, ...waits].filter(Boolean);
   return paragraphs.length > 0 && card("requests", "Waiting at the coordinator", null,
     paragraphs.map((text) => h("pre", null, text)));
+}
+
+function nodes({ nodes: { rows, count } }) {
+  return count > 0 && card("nodes", "Nodes", null,
+    table(["Host", "Node rank", "Workers", "State"], rows.map(({ host, node_rank, workers, state }) =>
+      h("tr", null,
+        h("th", { scope: "row" }, host),
+        h("td", null, String(node_rank ?? "–")),
+        h("td", null, number(workers)),
+        h("td", null, badge(lookOf(NODE_STATES, state), state))))),
+    count > rows.length && h("p.empty", null, `${counted(count - rows.length, "more node")}.`));
 }
 
 function spares({ spares, summary }) {

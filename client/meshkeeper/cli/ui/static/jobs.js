@@ -54,7 +54,10 @@ function row(job) {
       job.world_size ? `${number(job.workers_connected)} / ${number(job.world_size)}` : "–",
       h("span.muted", null,
         job.launch_size > job.world_size && `, shrunk from ${number(job.launch_size)}`,
-        job.spares > 0 && `, ${counted(job.spares, "spare")}`)),
+        job.spares > 0 && `, ${counted(job.spares, "spare")}`,
+        job.nodes > 0 && `, ${counted(job.nodes, "node")}`,
+        job.spare_nodes > 0 && ` and ${number(job.spare_nodes)} spare`,
+        job.restarts > 0 && `, ${counted(job.restarts, "restart")}`)),
     h("td", null, job.generation || "–"),
     h("td", null, number(job.groups_live)),
     h("td", null, ago(lastActive(job))));

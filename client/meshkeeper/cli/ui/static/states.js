@@ -12,6 +12,8 @@ export const HEALTH = {
   slow: { tone: "warn", mark: "▼" },
   degraded: { tone: "warn", mark: "▲" },
   failed: { tone: "bad", mark: "✕" },
+  waiting: { tone: "warn", mark: "⋯" },
+  restarting: { tone: "busy", mark: "↻" },
   recovering: { tone: "busy", mark: "↻" },
   joining: { tone: "busy", mark: "+" },
   unknown: { tone: "quiet", mark: "?" },
@@ -44,6 +46,9 @@ export const EVENTS = {
   ended: { tone: "bad", mark: "–" },
   evicted: { tone: "gone", mark: "✕" },
   resized: { tone: "busy", mark: "↔" },
+  restarted: { tone: "warn", mark: "↻" },
+  replaced: { tone: "warn", mark: "↻" },
+  seated: { tone: "busy", mark: "+" },
   error: { tone: "warn", mark: "!" },
   linked: { tone: "good", mark: "↔" },
   unlinked: { tone: "warn", mark: "✕" },
@@ -53,6 +58,16 @@ export const LINK_STATES = {
   live: HEALTH.healthy,
   waiting: HEALTH.joining,
   building: HEALTH.joining,
+};
+
+export const NODE_STATES = {
+  running: HEALTH.healthy,
+  finished: HEALTH.healthy,
+  ready: HEALTH.joining,
+  checking: HEALTH.joining,
+  leaving: HEALTH.degraded,
+  disconnected: HEALTH.degraded,
+  lost: HEALTH.lost,
 };
 
 /**
@@ -71,7 +86,7 @@ export const RANK_STATES = [
   { label: "waits for a group", tone: "warn", mark: "◇", hatch: "\\", ranks: workers("waiting") },
   { label: "quiet", tone: "warn", mark: "‖", hatch: "|", rest: (job) => job.diagnosis.verdict === "quiet" },
   { label: "running", tone: "good", mark: "", ranks: (job) => (job.diagnosis.verdict === "quiet" ? [] : workers("connected")(job)),
-    rest: (job) => job.summary.state !== "idle" && !job.worker_states },
+    rest: (job) => job.summary.workers_connected > 0 && !job.worker_states },
   { label: "not running", tone: "quiet", mark: "–", hatch: ".", rest: () => true },
 ];
 
