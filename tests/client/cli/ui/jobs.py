@@ -1,21 +1,30 @@
 """A job of any size with a (dp, tp) mesh, whose workers are all one raw stream."""
 
 import contextlib
+import itertools
 import threading
 import time
+from dataclasses import replace
 
 import grpc
 
 from meshkeeper_proto.model.mesh import Dim, Mesh
+from meshkeeper_proto.model.ranks import Ranks
+from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.streams import Raw, identity
 from tests.support.waiting import wait_until
 
 _BATCH = 2048
+_FIRST_IDS = itertools.count(1, 1 << 20)
+_STACK = ("train.py:40 in main", "data.py:31 in read_shard")
+_PACE = pb.Pace(seconds=2, working_seconds=1, operations=10, signature=1)
 
 
 class RawJob:
-    def __init__(self, server, name, dp, tp, host="node-{}", dims=("dp", "tp"), lane=""):
+    def __init__(
+        self, server, name, dp, tp, host="node-{}", dims=("dp", "tp"), lane="", is_applied=True
+    ):
         self.server, self.name, self.dp, self.tp, self.size = server, name, dp, tp, dp * tp
         self.host, self.dims, self.lane = host, dims, lane
         self.generation = None
@@ -23,19 +32,24 @@ class RawJob:
         self.stack = []
         self._moved_at = time.monotonic()
         self._raw = Raw(server)
-        self._granted = 0
-        server.apply(Mesh(name, (Dim(dims[0], -1, lane=lane), Dim(dims[1], tp, lane=lane))))
+        self._first_id, self._granted = next(_FIRST_IDS), 0
+        self._has_ended = threading.Event()
+        self._is_quiet = False
+        self._mesh = Mesh(name, (Dim(dims[0], -1, lane=lane), Dim(dims[1], tp, lane=lane)))
+        if is_applied:
+            server.apply(self._mesh)
         threading.Thread(target=self._answer, daemon=True).start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
+        self._has_ended.set()
         self._raw.__exit__()
 
     def send(self, ranks, body):
         """`body(rank)` gives the fields of each rank's message."""
-        messages = [pb.WorkerMessage(worker=rank + 1, **body(rank)) for rank in ranks]
+        messages = [pb.WorkerMessage(worker=self._first_id + rank, **body(rank)) for rank in ranks]
         for start in range(0, len(messages), _BATCH):
             self._raw.send(*messages[start : start + _BATCH])
 
@@ -52,9 +66,30 @@ class RawJob:
         self.arrive(ranks or range(self.size))
         wait_until(lambda: self.generation, 120, "the job to form")
         self.send(range(self.size), lambda _: {"report": pb.Report(standing=True)})
-        pace = pb.Pace(seconds=2, working_seconds=1, operations=10, signature=1)
-        self.send(range(self.size), lambda _: self._progress(pace=pace))
+        self.send(range(self.size), lambda _: self._progress(pace=_PACE))
         return self
+
+    def define_mesh(self):
+        """As `get_mesh` does with a shape."""
+        mesh = pb.MeshRequest(request=2, name=self.name, definition=codec.write_mesh(self._mesh))
+        self.send(range(self.size), lambda _: {"mesh": mesh})
+        return self
+
+    def show_mesh(self, mesh):
+        """As a script does that is only watched, and has made a DeviceMesh."""
+        listed = codec.write_mesh(replace(mesh, ranks=Ranks.of(range(self.size))))
+        self.send([0], lambda _: self._progress(pace=_PACE, meshes=[listed]))
+        return self
+
+    def fall_quiet(self):
+        self._is_quiet, self.stack, self._moved_at = True, _STACK, time.monotonic()
+        self.send(range(self.size), lambda _: self._progress(pace=_PACE))
+        threading.Thread(target=self._stay_quiet, daemon=True).start()
+
+    def _stay_quiet(self):
+        while not self._has_ended.wait(0.5):
+            fields = {"pace": pb.Pace(seconds=0.5), "still_seconds": self._still_seconds()}
+            self.send(range(self.size), lambda _, fields=fields: self._progress(**fields))
 
     def build_groups(self):
         def acquire(rank):
@@ -71,12 +106,12 @@ class RawJob:
         self.send(range(self.size), report)
         return self
 
-    def hang(self, culprit, stack=("train.py:40 in main", "data.py:31 in read_shard"), ranks=None):
+    def hang(self, culprit, stack=_STACK, ranks=None, seconds_ago=0):
         """Its peers along tp wait for `culprit`, and all other ranks for one of those along dp.
 
         If `ranks` are given, only those say so.
         """
-        self.culprit, self.stack, self._moved_at = culprit, stack, time.monotonic()
+        self.culprit, self.stack, self._moved_at = culprit, stack, time.monotonic() - seconds_ago
         blocked = ranks or [rank for rank in range(self.size) if rank != culprit]
         self.send(blocked, lambda rank: self._progress(positions=self._positions(rank)))
         return self
@@ -119,10 +154,12 @@ class RawJob:
         return [identity(block, lane=self.lane) for block in blocks]
 
     def _progress(self, **fields):
-        return {"progress": pb.Progress(generation=self.generation, **fields)}
+        progress = pb.Progress(generation=self.generation, has_operated=self._is_quiet, **fields)
+        return {"progress": progress}
 
     def _still_seconds(self):
-        return 0 if self.culprit is None else 1 + time.monotonic() - self._moved_at
+        is_still = self._is_quiet or self.culprit is not None
+        return 1 + time.monotonic() - self._moved_at if is_still else 0
 
     def _positions(self, rank):
         def position(dim, started, is_pending):
@@ -151,12 +188,13 @@ class RawJob:
                 self.generation = message.joined.generation or self.generation
                 self._granted += len(message.grants.grants)
                 if message.HasField("probe"):
-                    rank, probe = message.worker - 1, message.probe
+                    rank, probe = message.worker - self._first_id, message.probe
                     stack = self.stack if probe.stack else []
                     answer = self._progress(
                         probe=probe.id,
                         positions=self._positions(rank),
                         stack=stack,
+                        user_frame=stack[-1] if stack else "",
                         still_seconds=self._still_seconds(),
                     )
                     self._raw.send(pb.WorkerMessage(worker=message.worker, **answer))

@@ -102,6 +102,8 @@ def test_text_stays_text_and_an_update_keeps_the_reader_s_place(cli, server, lat
     expect(page.locator(".tabs")).to_contain_text("job-42/new")
     assert page.evaluate(place) == before
 
+    job.resume()
+    expect(page).to_have_title("job-42 · healthy · Meshkeeper")
     job.crash(3, f"ValueError: {MARKUP}", [f"train.py:7 in {MARKUP}"])
     job.leave()
     expect(page.locator("#headline")).to_contain_text(re.compile("ended badly.*rank 3.*<img"))
