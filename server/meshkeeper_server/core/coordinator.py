@@ -201,7 +201,8 @@ class Coordinator:
 
     def on_node_call(self, state: NodeState, quota: Quota | None, now: float) -> Node:
         job = self._job(state.job, now)
-        if quota and not state.HasField("round") and state.node not in job.nodes.by_id:
+        launch = job.record.launch
+        if quota and not (launch and launch.round.launch == state.round.launch):
             self._ledger.admit_ranks(quota, job, state.terms.max_nodes * state.workers)
         return attendance.on_call(job, state)
 

@@ -15,6 +15,7 @@ from meshkeeper_proto.protocol.messages import Claim, Terms
 
 from .diagnosis import Diagnosis
 from .lifecycle import Presence, Stage
+from .node_status import NO_NODES, NodesStatus
 
 Item = TypeVar("Item")
 
@@ -164,6 +165,10 @@ class JobState(enum.Enum):
     DEGRADED = "degraded"
     """Some workers are disconnected or gone."""
     RECOVERING = "recovering"
+    RESTARTING = "restarting"
+    """Its launch is ending all workers, or starting them again."""
+    WAITING = "waiting"
+    """Its launch has too few nodes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,3 +208,4 @@ class JobStatus:
     errors: tuple[tuple[float, MeshkeeperError], ...]
     losses: tuple[Loss, ...]
     counts: Counts
+    nodes: NodesStatus = NO_NODES
