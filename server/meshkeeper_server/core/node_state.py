@@ -74,6 +74,8 @@ class RoundNotes:
     """The one that they are in, or that they ended in."""
     timed_out_at: float | None = None
     """When an operation that the hang blocked ran into its timeout."""
+    waits_count_from: float = 0.0
+    """What came before has been dealt with, or could not be seen."""
     failure: RankFailure | None = None
     first_operation_at: float | None = None
     checkpoint_at: float | None = None
@@ -88,8 +90,6 @@ class RoundNotes:
     """The pids of the workers that have lost their rank and may still run, by host."""
     replaced: set[tuple[str, int]] = field(default_factory=set)
     """The failed workers that have been dealt with."""
-    mended_at: float = 0.0
-    """When a worker or a node was last given up, so that the others could go on."""
     blamed_generation: int = 0
     """The last one whose failure has been counted. Its further failures follow from that."""
     blamed_for: pb.Cause | None = None

@@ -39,6 +39,11 @@ def observe(job: Job, launch: stored.StoredLaunch, last_operation_at: float | No
         notes.timed_out_at = (notes.timed_out_at or job.now) if diagnosis.timed_out else None
     elif generation and not (generation.gone or generation.crashed):
         notes.hang = notes.timed_out_at = None
+    if diagnosis and not generation:
+        # The ranks that a lobby lacks may be training already, on a node that is out of touch.
+        seated = (job.nodes.by_id[id_] for id_ in launches.ranks(job))
+        if not all(node.is_present(job.now) for node in seated):
+            notes.waits_count_from = job.now
     has_progressed = notes.checkpoint_at is not None
     if generation:
         notes.failure = generation.first_failure

@@ -128,7 +128,7 @@ def _note_recovery(job: Job, cause: pb.Cause) -> None:
     notes, generation = job.nodes.notes, round_workers.generation_hit(job, cause)
     if generation > notes.blamed_generation:
         notes.blamed_generation, notes.blamed_for = generation, cause
-    notes.mended_at, notes.first_operation_at, notes.checkpoint_at = job.now, None, None
+    notes.waits_count_from, notes.first_operation_at, notes.checkpoint_at = job.now, None, None
 
 
 def _enter(

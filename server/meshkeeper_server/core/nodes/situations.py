@@ -129,7 +129,7 @@ def _trouble(job: Job, launch: stored.StoredLaunch, recovers: bool) -> Trouble |
     if diagnosis is None or (recovers and round_workers.are_being_replaced(job, diagnosis)):
         return None
     # After a replacement the same hang goes on until the recovery is over, so it gets new time.
-    since = max(diagnosis.since, notes.mended_at)
+    since = max(diagnosis.since, notes.waits_count_from)
     timed_out_at = job.now if notes.timed_out_at is None else max(notes.timed_out_at, since)
     cause = causes.of_verdict(launch.seats, diagnosis, job.now)
     return Trouble(diagnosis.verdict, job.now - since, cause, job.now - timed_out_at)

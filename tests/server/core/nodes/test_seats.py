@@ -64,6 +64,21 @@ def test_nodes_that_only_the_coordinator_misses_are_left_alone(cluster, cut_off)
     assert statuses(cluster) == [0, 0, 0]
 
 
+def test_workers_that_train_but_never_reached_the_coordinator_are_no_hang(cluster):
+    _, b = (cluster.add(host, terms(2, hang_timeout=10)) for host in "ab")
+    start_worker = cluster.start_worker
+
+    def start_and_cut_off(agent, *place):
+        b.is_cut_off |= agent is b
+        return start_worker(agent, *place)
+
+    cluster.start_worker = start_and_cut_off
+    cluster.wait(60)
+    b.is_cut_off = False
+    cluster.wait(20)
+    assert not cluster.decisions and cluster.training.seconds > 75
+
+
 def test_a_peers_word_alone_loses_no_node(cluster, monkeypatch):
     a, b, _ = cluster.launch("abc", terms(2))
     monkeypatch.setattr(a, "_witness", lambda _: None)
