@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
-from meshkeeper_proto.errors import MissingRanksError
+from meshkeeper_proto import unset_grpc_defaults
+from meshkeeper_proto.errors import MeshkeeperError, MissingRanksError
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.release import RELEASE
 from meshkeeper_proto.transport.dialing import Credentials, Dialer
@@ -25,6 +27,10 @@ _SECONDS_BEFORE_SAYING = 3.0
 """A wait that is shorter than this is not worth a line."""
 _SECONDS_BETWEEN_LOOKS = 0.5
 _GOODBYE_SECONDS = 3.0
+
+
+class LaunchEnded(MeshkeeperError):
+    """This node exits with an error. The message follows the job's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +49,7 @@ class NodeSettings:
 class LocalNode:
     def __init__(self, node_settings: NodeSettings, state: pb.NodeState) -> None:
         """`state` has what only the agent knows, such as the number of workers."""
-        self.job, self._settings = node_settings.job, node_settings
+        self.job, self.settings = node_settings.job, node_settings
         self.on_decision: Callable[[pb.Decision], None] = lambda decision: self.say(decision.text)
         host = node_settings.own_address or reachable_host(node_settings.addresses)
         self.store = RoundStore(host, node_settings.store_port)
@@ -66,7 +72,8 @@ class LocalNode:
 
     def say(self, text: str) -> None:
         """`text` follows the job's name."""
-        print(f"meshkeeper: {self.job} {printable(text, 2000)}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # A terminal that is gone, or a full disk, must not end the job.
+            sys.stderr.write(f"meshkeeper: {self.job} {printable(text, 2000)}\n")
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -84,6 +91,7 @@ class LocalNode:
         if is_new and orders.HasField("round"):
             attendance.update(round=orders.round, seat=orders.seat if orders.seat.node else None)
         if is_new and orders.duty:
+            unset_grpc_defaults()  # gRPC has read them by now, and they are not for our children.
             self._hear_decisions(orders)
         if orders.suspects and not (self._witnessing and self._witnessing.is_alive()):
             self._witnessing = threading.Thread(target=self._witness, daemon=True)
@@ -92,6 +100,8 @@ class LocalNode:
         return orders
 
     def leave(self, farewell: str, gives_up: bool = False) -> None:
+        if self.state.phase == pb.NODE_PHASE_LEFT:
+            return
         self.attendance.update(phase=pb.NODE_PHASE_LEFT, farewell=farewell, gives_up=gives_up)
         if self.attendance.has_been_answered:
             self.attendance.flush(_GOODBYE_SECONDS)
@@ -123,7 +133,7 @@ class LocalNode:
             if orders.duty in (pb.DUTY_WAIT, pb.DUTY_RUN_SPARES) and not orders.seat.node:
                 self.say_once(f"keeps {self.state.host} as a spare")
             return
-        if waited >= self._settings.join_seconds:
+        if waited >= self.settings.join_seconds:
             raise MissingRanksError(
                 f"{self.job} did not start within {waited:.0f} s: it {orders.waiting}.\n"
                 "Run the same command on every node. To wait longer, pass "

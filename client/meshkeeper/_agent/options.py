@@ -6,22 +6,25 @@ import argparse
 import os
 import re
 import secrets
-import sys
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch.distributed import run as torchrun
 from torch.distributed.launcher.api import LaunchConfig
 
-from meshkeeper_proto.errors import InvalidConfigError
-from meshkeeper_proto.model.text import printable, quoted
+from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError
+from meshkeeper_proto.model.text import check_job_name, printable, quoted
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
 from ..run._rules import load_rules
 from .rendezvous import BACKEND
+from .round_store import is_own_address
 from .terms import JoinTimes, digest, launch_terms
+from .worker_main import is_this_python
 
 _REPLACED_BACKENDS = ("static", "c10d")
 
@@ -39,27 +42,26 @@ class LaunchOptions:
     node_rank: int | None
     own_address: str
     store_port: int
-    stop_seconds: float | None
-    """`--shutdown-timeout`, if it was given."""
+    has_shutdown_timeout: bool
     is_warm: bool
     share: bool
     rules: str
     check: str
     on_failure: str
-    notice: str
-    """Of flags that are not needed, to follow the job's name."""
+    notices: list[str]
+    """Of flags that have no effect, each to follow the job's name."""
 
 
 def parse(words: Sequence[str]) -> LaunchOptions:
     args = _parser().parse_args(words)
     nodes = _node_range(args)
     _refuse_what_cannot_apply(args)
-    notice, node_rank, max_restarts = _notice(args), args.node_rank, args.max_restarts
     command = [args.training_script, *args.training_script_args]
     if args.rdzv_id != "none":
         command.append(args.rdzv_id)
-    own_address = args.local_addr or (args.master_addr if node_rank == 0 or nodes[1] == 1 else "")
     config, program, arguments = _as_torchrun_would(args)
+    is_watched = is_this_python([program, *arguments])
+    _refuse_what_cannot_run(args, program, is_watched)
     times = JoinTimes.of(config.rdzv_configs)
     terms = launch_terms(command, nodes, times.last_call)
     is_named = args.job is not None or settings.job(None) or args.rdzv_id != "none"
@@ -67,7 +69,7 @@ def parse(words: Sequence[str]) -> LaunchOptions:
         terms.id = secrets.token_hex(8)  # The same command elsewhere is no spare of this one.
     terms.MergeFrom(
         pb.LaunchTerms(
-            max_restarts=max_restarts,
+            max_restarts=args.max_restarts,
             hang_timeout=args.hang_timeout,
             replace_slow=args.replace_slow,
         )
@@ -77,23 +79,24 @@ def parse(words: Sequence[str]) -> LaunchOptions:
     if args.rules:
         load_rules(args.rules)  # A mistake in it would otherwise end each worker.
     return LaunchOptions(
-        config,
-        args.training_script,
-        program,
-        arguments,
-        job,
-        terms,
-        times.join,
-        node_rank,
-        (own_address or "").strip("[]"),
-        args.master_port or 0,
-        getattr(args, "shutdown_timeout", None),
-        not args.no_warm and program == sys.executable,
-        args.share,
-        os.path.abspath(args.rules) if args.rules else "",
-        args.check or "",
-        args.on_failure or "",
-        notice,
+        config=config,
+        script=args.training_script,
+        program=program,
+        arguments=arguments,
+        job=job,
+        terms=terms,
+        join_seconds=times.join,
+        node_rank=args.node_rank,
+        own_address=_own_address(args, nodes[1]),
+        store_port=args.master_port or 0,
+        has_shutdown_timeout=getattr(args, "shutdown_timeout", None) is not None
+        or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ,
+        is_warm=is_watched and not args.no_warm,
+        share=args.share,
+        rules=os.path.abspath(args.rules) if args.rules else "",
+        check=args.check or "",
+        on_failure=args.on_failure or "",
+        notices=list(_notices(args, is_watched)),
     )
 
 
@@ -173,8 +176,6 @@ def _refuse_what_cannot_apply(args: argparse.Namespace) -> None:
         raise InvalidConfigError("--start-method can't apply: it is only for --run-path")
     if args.rules and not args.share:
         raise InvalidConfigError("--rules can't apply without --share")
-    if args.share and args.no_python:
-        raise InvalidConfigError("--share can't apply with --no-python")
     for name in ("max_restarts", "node_rank", "master_port"):
         if not 0 <= (getattr(args, name) or 0) < (1 << 16 if name == "master_port" else 1 << 32):
             raise InvalidConfigError(f"--{name.replace('_', '-')} can't be {getattr(args, name)}")
@@ -182,14 +183,32 @@ def _refuse_what_cannot_apply(args: argparse.Namespace) -> None:
         raise InvalidConfigError(
             "MESHKEEPER_NODE_RANK and MESHKEEPER_NODES can't apply: `launch` numbers the nodes"
         )
+
+
+def _refuse_what_cannot_run(args: argparse.Namespace, program: str, is_watched: bool) -> None:
+    if not shutil.which(program):
+        raise InvalidConfigError(f"there is no program {printable(program)} that can be run")
     if not (args.module or args.no_python or os.path.exists(args.training_script)):
         raise InvalidConfigError(f"there is no script {printable(args.training_script)}")
+    if args.share and not is_watched:
+        raise InvalidConfigError("--share can't apply with --no-python or PYTHON_EXEC")
 
 
-def _notice(args: argparse.Namespace) -> str:
+def _notices(args: argparse.Namespace, is_watched: bool) -> Iterator[str]:
     if args.rdzv_backend == "c10d" or args.rdzv_endpoint:
-        return "needs no --rdzv-backend or --rdzv-endpoint: its nodes meet through the coordinator"
-    return ""
+        yield "needs no --rdzv-backend or --rdzv-endpoint: its nodes meet through the coordinator"
+    if not is_watched and (args.hang_timeout or args.replace_slow):
+        yield (
+            "sees hangs and slow ranks only if its program calls meshkeeper.watch(), "
+            "because of --no-python or PYTHON_EXEC"
+        )
+
+
+def _own_address(args: argparse.Namespace, most_nodes: int) -> str:
+    """All nodes get the same `--master-addr`, but any of them may come to have the store."""
+    master = (args.master_addr or "").strip("[]")
+    is_master = args.node_rank == 0 or (most_nodes == 1 and master and is_own_address(master))
+    return str(args.local_addr or (master if is_master else "")).strip("[]")
 
 
 def _as_torchrun_would(args: argparse.Namespace) -> tuple[LaunchConfig, str, list[str]]:
@@ -208,8 +227,9 @@ def _as_torchrun_would(args: argparse.Namespace) -> tuple[LaunchConfig, str, lis
 
 def _default_job(args: argparse.Namespace, terms: pb.LaunchTerms) -> str:
     """The same on all of a launch's nodes, and another for each run of a sweep."""
-    if args.rdzv_id != "none":
-        return str(settings.job(args.rdzv_id))
     name = args.training_script if args.module else Path(args.training_script).stem
+    if args.rdzv_id != "none":
+        with suppress(InvalidMeshError):  # torchrun takes any text.
+            return check_job_name(args.rdzv_id)
     stem = re.sub(r"[^A-Za-z0-9._-]", "-", name).strip("._-")[:64] or "job"
     return f"{stem}-{digest([terms.id, terms.command])[:6]}"

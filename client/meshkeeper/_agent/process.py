@@ -20,6 +20,7 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._torch.patches.elastic_agent import WorkerPlan, start_process
 from . import worker_main
+from .import_record import ImportRecord
 from .reaper import Reaper
 
 
@@ -27,15 +28,22 @@ class WorkerProcess:
     """An interpreter that waits at its gate until it is let go."""
 
     def __init__(
-        self, plan: WorkerPlan, local_rank: int, folder: Path, reaper: Reaper, record: str = ""
+        self,
+        plan: WorkerPlan,
+        local_rank: int,
+        folder: Path,
+        reaper: Reaper,
+        record: ImportRecord | None = None,
     ) -> None:
-        """`record` is the path of a list of modules to import while it waits."""
+        """`record` lists the modules to import while it waits."""
         self.rank: int | None = None
         """None for a spare."""
         self._reaper, self._folder = reaper, Path(tempfile.mkdtemp(dir=folder))
         os.mkfifo(self._folder / worker_main.GATE)
         self._gate = os.open(self._folder / worker_main.GATE, os.O_RDWR)
-        command = [sys.executable, "-u", "-m", worker_main.__name__, str(self._folder), record]
+        if record:
+            (self._folder / worker_main.IMPORTS).symlink_to(record.path)
+        command = [sys.executable, "-u", worker_main.__file__, str(self._folder)]
         command += (plan.program, *plan.arguments[local_rank])
         self.handler = start_process(plan, local_rank, command)
         self.pid: int = self.handler.proc.pid
@@ -58,13 +66,14 @@ class WorkerProcess:
         )
         with suppress(OSError, ValueError):
             word = json.loads((self._folder / worker_main.FAILURE).read_text())
-            word["exception"] = word["exception"][:MAX_EXCEPTION_LENGTH]
+            for name in ("exception", "user_frame"):  # A file's name may not be valid UTF-8.
+                word[name] = word[name][:MAX_EXCEPTION_LENGTH].encode(errors="replace").decode()
             failure.MergeFrom(pb.WorkerFailure(**word))
         return failure
 
     def signal(self, number: int) -> None:
         """Like torchrun, to all that the worker has started too."""
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
     def has_started(self, pid: int) -> bool:

@@ -10,9 +10,7 @@ import atexit
 import os
 import sys
 import time
-from datetime import timedelta
 
-from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousHandler,
@@ -106,7 +104,7 @@ class Rendezvous(RendezvousHandler):
             if orders.duty == pb.DUTY_FAILED:
                 raise RendezvousClosedError(f"{node.job} {orders.decisions[-1].text}")
             if orders.duty == pb.DUTY_FINISHED or orders.drain:
-                node.leave("was drained")
+                node.leave("was drained" if orders.drain else "has finished")
                 raise SystemExit(0)  # torchrun fails after any of its own ways to end a rendezvous.
             if orders.duty == pb.DUTY_RUN and orders.round.number > node.state.started:
                 return orders
@@ -126,13 +124,14 @@ class Rendezvous(RendezvousHandler):
                 address = orders.store_address
                 meeting = round_store.meet(address, "start", round_.nodes)
             if meeting and meeting.done():
-                if error := meeting.exception():
+                try:
+                    meeting.result()
+                    return _info(address, rank, round_.nodes)
+                except (OSError, RuntimeError) as error:
                     problem = f"the store of node 0 at {address} can't be reached: {error}"
                     node.say_once(f"waits, because {problem}")
                     meeting = None
                     time.sleep(1)
-                    continue
-                return _info(meeting.result(), rank, round_.nodes, address)
         return None
 
     def _is_current(self, orders: pb.Orders) -> bool:
@@ -153,7 +152,6 @@ class Rendezvous(RendezvousHandler):
     def shutdown(self) -> bool:
         node, error = self._node, sys.exc_info()[1]
         if node.state.terms.torchrun and node.state.phase != pb.NODE_PHASE_LEFT:
-            atexit.unregister(node.leave)
             if error is None:
                 node.attendance.update(succeeded=True)
                 deadline = time.monotonic() + _ENDING_SECONDS
@@ -166,7 +164,7 @@ class Rendezvous(RendezvousHandler):
         return True
 
 
-def _info(store: TCPStore, rank: int, nodes: int, address: str) -> RendezvousInfo:
-    store.set_timeout(timedelta(seconds=_STORE_SECONDS))
+def _info(address: str, rank: int, nodes: int) -> RendezvousInfo:
+    store = round_store.dial(address, _STORE_SECONDS)
     host, _, port = address.rpartition(":")
     return RendezvousInfo(store, rank, nodes, RendezvousStoreInfo(host, int(port)))

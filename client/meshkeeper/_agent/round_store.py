@@ -33,25 +33,32 @@ class RoundStore:
             raise InvalidConfigError(f"--master-port {self._port} can't be used: {error}") from None
         return address
 
+    def has_guests(self) -> bool:
+        return self._store is not None and tcp_store.has_guests(self._store.port)
+
     def close(self) -> None:
         self._store = None
 
 
-def meet(address: str, purpose: str, nodes: int, arrives: bool = True) -> Future[TCPStore]:
+def dial(address: str, timeout: float) -> TCPStore:
+    host, _, port = address.rpartition(":")
+    return tcp_store.dial(host, int(port), timeout)
+
+
+def meet(address: str, purpose: str, nodes: int, arrives: bool = True) -> Future[None]:
     """Completes once all of a round's nodes have arrived.
 
     A store whose host is frozen ignores its timeout, so the wait is on a thread of its own.
     """
-    outcome: Future[TCPStore] = Future()
+    outcome: Future[None] = Future()
 
     def wait() -> None:
         try:
-            host, _, port = address.rpartition(":")
-            store = tcp_store.dial(host, int(port), _FOREVER)
             if arrives:
-                tcp_store.barrier(store, f"meshkeeper/{purpose}", nodes)
-            store.wait([f"meshkeeper/{purpose}/open"])
-            outcome.set_result(store)
+                tcp_store.barrier(dial(address, _FOREVER), f"meshkeeper/{purpose}", nodes)
+            else:
+                dial(address, _FOREVER).wait([f"meshkeeper/{purpose}/open"])
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
@@ -70,8 +77,20 @@ def reachable_host(coordinators: tuple[str, ...]) -> str:
     remote = [address.rpartition(":")[0].strip("[]") for address in coordinators]
     found = [*map(_source_for, filter("unix".__ne__, remote)), _source_for(socket.gethostname())]
     usable = [address for address in found if address]
-    routable = (address for address in usable if not ipaddress.ip_address(address).is_loopback)
-    return next(routable, usable[0] if usable else "127.0.0.1")
+    if routable := [a for a in usable if not ipaddress.ip_address(a).is_loopback]:
+        return routable[0]
+    # Debian maps a host's own name to loopback, while its peers know the real address.
+    if any(host.partition(".")[0] == socket.gethostname().partition(".")[0] for host in remote):
+        return socket.gethostname()
+    return usable[0] if usable else "127.0.0.1"
+
+
+def is_own_address(host: str) -> bool:
+    with suppress(OSError, UnicodeError):
+        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+        return True
+    return False
 
 
 def _source_for(host: str) -> str:

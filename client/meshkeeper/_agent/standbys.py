@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._torch.patches.elastic_agent import WorkerPlan
-from .imports import ImportRecord
+from .import_record import ImportRecord
 from .process import WorkerProcess
 from .reaper import Reaper
 
@@ -34,54 +34,59 @@ class Standbys:
         self._folder, self._reaper, self._is_warm = folder, reaper, is_warm
         self._waiting: dict[int, _Standby] = {}
         self._recorded_for: dict[int, list[str]] = {}
-        self._settled_at, self._recorded_bytes = 0.0, 0
+        self._changed_at, self._recorded_bytes = 0.0, 0
         self._only_torch = ImportRecord(folder / "imports-of-a-spare")
-        self._only_torch.add(module="torch")
+        self._only_torch.add_module("torch", is_first=True)
+        self.may_preload_torch = False
+        """Whether the script imports torch before anything has changed its environment."""
 
-    def record_of(self, local_rank: int) -> ImportRecord | None:
-        return ImportRecord(self._folder / f"imports-{local_rank}") if self._is_warm else None
+    def record_of(self, local_rank: int) -> ImportRecord:
+        return ImportRecord(self._folder / f"imports-{local_rank}")
 
     @property
-    def may_preload_torch(self) -> bool:
-        """Whether the script imports torch before it has changed its environment."""
-        record = self.record_of(0)
-        return bool(record and any(name.split(".")[0] == "torch" for name in record.modules()))
+    def are_started(self) -> bool:
+        return bool(self._waiting) or not self._is_warm
 
     def obtain(self, plan: WorkerPlan, local_rank: int, as_spare: bool) -> WorkerProcess:
         """A standby if one suits, and else a cold process."""
         seat, record = [] if as_spare else _seat(plan, local_rank), self.record_of(local_rank)
-        standby, is_edited = self._waiting.pop(local_rank, None), record and record.is_outdated()
-        if record and (is_edited or self._recorded_for.get(local_rank) != seat):
+        standby, is_edited = self._waiting.pop(local_rank, None), record.is_outdated()
+        if is_edited or self._recorded_for.get(local_rank) != seat:
             record.path.unlink(missing_ok=True)
-        self._recorded_for[local_rank] = seat
-        self._settled_at = time.monotonic() + _SETTLE_SECONDS
+        record.busy_mark.unlink(missing_ok=True)
+        self._recorded_for[local_rank], self._changed_at = seat, time.monotonic()
         suits = standby and standby.seat in (None, seat) and not is_edited
         if standby and suits and standby.process.exit_code is None:
+            if standby.seat is None:  # The worker won't see that import happen.
+                record.add_module("torch", is_first=True)
             return standby.process
         if standby:
             _end(standby)
         return WorkerProcess(plan, local_rank, self._folder, self._reaper)
 
-    def is_due(self, count: int) -> bool:
-        """Whether standbys are missing, and it is time to start them."""
-        if not self._is_warm or len(self._waiting) == count:
-            return False
-        size = sum(path.stat().st_size for path in self._folder.glob("imports-[0-9]*"))
-        if size != self._recorded_bytes:
-            self._recorded_bytes, self._settled_at = size, time.monotonic() + _SETTLE_SECONDS
-        return time.monotonic() >= self._settled_at
+    def have_workers_settled(self) -> bool:
+        """Whether they have stopped importing. Never, if there are to be no standbys."""
+        records = list(map(self.record_of, self._recorded_for))
+        size = sum(record.size() for record in records)
+        if size != self._recorded_bytes or any(record.busy_mark.exists() for record in records):
+            self._recorded_bytes, self._changed_at = size, time.monotonic()
+            self.may_preload_torch = self.record_of(0).has_torch_first()
+        return self._is_warm and time.monotonic() - self._changed_at >= _SETTLE_SECONDS
 
     def start(self, plan: WorkerPlan, for_any_seat: bool) -> None:
+        """Start those that are missing, or of the wrong kind."""
         for local_rank, environment in plan.environments.items():
-            if local_rank in self._waiting:
-                continue
-            record, seat, own = self.record_of(local_rank), _seat(plan, local_rank), plan
+            record, own = self.record_of(local_rank), plan
+            seat = None if for_any_seat else _seat(plan, local_rank)
+            if standby := self._waiting.get(local_rank):
+                if standby.seat == seat:
+                    continue
+                _end(self._waiting.pop(local_rank))
             if for_any_seat:
                 kept = {k: v for k, v in environment.items() if k not in OF_A_SEAT}
                 record, own = self._only_torch, replace(plan, environments={local_rank: kept})
-            assert record
-            process = WorkerProcess(own, local_rank, self._folder, self._reaper, str(record.path))
-            self._waiting[local_rank] = _Standby(process, None if for_any_seat else seat)
+            process = WorkerProcess(own, local_rank, self._folder, self._reaper, record)
+            self._waiting[local_rank] = _Standby(process, seat)
 
     def close(self) -> None:
         while self._waiting:

@@ -18,7 +18,7 @@ _LAST_CALL_SECONDS = 30.0
 # These tune the stores and heartbeats of torch's own backends, which the coordinator replaces.
 _WITHOUT_EFFECT = frozenset(
     ("close_timeout", "heartbeat_timeout", "read_timeout", "is_host", "store_type", "rank")
-)
+) | {"keep_alive_interval", "keep_alive_max_attempt"}
 
 
 @dataclass(frozen=True, slots=True)

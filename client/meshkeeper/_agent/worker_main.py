@@ -1,7 +1,8 @@
-"""What a worker runs before the user's script: `python -m ... FOLDER RECORD COMMAND...`.
+"""What a worker runs before the user's script: `python worker_main.py FOLDER COMMAND...`.
 
 It waits at a gate, which is a pipe in FOLDER, for the environment and the log files of its round.
-Meanwhile it imports what RECORD lists. Then it runs COMMAND as torchrun would, but watched.
+A standby imports what its record lists meanwhile. Then it runs COMMAND as torchrun would, but
+watched. It is run by its path, since with `-m` the user's files could hide the modules it imports.
 """
 
 from __future__ import annotations
@@ -10,70 +11,83 @@ import importlib
 import json
 import os
 import select
-import shutil
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .._health.watching import crashes
-from .._runtime import watch_only  # noqa: F401  # It loads gRPC, which a restart needn't wait for.
-from .._runtime.children import die_with_parent
-from ..run import share, watch
-from ..run._command.program import prepare_program, run_program
-from ..run._watch import note_exit_call
-from .imports import ImportRecord, ImportRecorder
+from meshkeeper._agent.import_record import ImportRecord
+from meshkeeper._agent.import_recorder import ImportRecorder, has_gpu_memory
+from meshkeeper._health.watching import crashes
+from meshkeeper._runtime import watch_only  # noqa: F401  # A restart needn't wait for gRPC to load.
+from meshkeeper._runtime.children import die_with_parent
+from meshkeeper.run import share, watch
+from meshkeeper.run._command.program import prepare_program, run_program
+from meshkeeper.run._watch import note_exit_call
+from meshkeeper_proto import set_grpc_defaults, unset_grpc_defaults
 
 GATE, START, FAILURE = "gate", "start.json", "failure.json"
+IMPORTS = "imports"
+"""A link to a standby's record."""
 
 _SECONDS_BETWEEN_LOOKS = 2.0
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
 def main() -> int:
     die_with_parent()
-    own_command, inherited = list(sys.orig_argv), dict(os.environ)
-    folder, record, command = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
-    is_ours, is_module = command[:2] == [sys.executable, "-u"], command[2:3] == ["-m"]
+    unset_grpc_defaults()
+    own_command, inherited, pid = sys.orig_argv, dict(os.environ), os.getpid()
+    folder, command = Path(sys.argv[1]), sys.argv[2:]
+    is_module = command[2:3] == ["-m"]
     program = command[2 + is_module :]
-    if is_ours:
-        prepare_program(program, module=is_module)
-    try:
-        start = _wait_at_the_gate(
-            folder, ImportRecord(Path(record)) if record and is_ours else None
-        )
-    except Exception:  # When in doubt, start cold.
-        if not record:
-            raise
-        os.execve(sys.executable, [word * (word != record) for word in own_command], inherited)
-    _take_over(start, inherited, folder)
-    if not is_ours:
+    if not is_this_python(command):
+        _take_over(_wait_at_the_gate(folder), inherited, folder)
         _become(command)
+    set_grpc_defaults()
+    sys.orig_argv = command
+    prepare_program(program, module=is_module)
+    try:
+        start = _wait_at_the_gate(folder)
+    except Exception:  # When in doubt, start cold.
+        for name in (IMPORTS, "1", "2"):
+            (folder / name).unlink()
+        os.execve(sys.executable, own_command, inherited)
+    _take_over(start, inherited, folder)
     try:
         if start["share"]:
             share(rules=start["rules"] or None)
         watch()
         if start["record"]:
-            own_record = ImportRecord(Path(start["record"]))
-            own_record.add_file(program[0])
-            ImportRecorder(own_record).start()
+            own_package = program[0].partition(".")[0] if is_module else ""
+            with suppress(Exception):
+                ImportRecorder(ImportRecord(Path(start["record"])), own_package).start()
         return run_program(program, module=is_module)
     except BaseException as error:
         if isinstance(error, SystemExit):
             note_exit_call(error)
-        _leave_word(folder, error)
+        if os.getpid() == pid:
+            _leave_word(folder, error)
         raise
 
 
-def _wait_at_the_gate(folder: Path, record: ImportRecord | None) -> Any:
+def is_this_python(command: list[str]) -> bool:
+    """Whether this is torchrun's command for a script or a module, in our own interpreter."""
+    has_program = len(command) > 2 and (command[2] == "-m" or not command[2].startswith("-"))
+    return has_program and command[:2] == [sys.executable, "-u"]
+
+
+def _wait_at_the_gate(folder: Path) -> Any:
     # Opening it in the usual way would block for ever if the agent were gone already.
-    with open(os.open(folder / GATE, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as gate:
+    descriptor = os.open(folder / GATE, os.O_RDONLY | os.O_NONBLOCK)
+    with open(descriptor, "rb", buffering=0) as gate, _first_to_be_killed_for_memory():
         while True:
-            if record:
+            if (folder / IMPORTS).is_symlink():
                 with _output_held_back(folder):
-                    _import_all(record)
+                    _import_all(ImportRecord(folder / IMPORTS))
             if select.select([gate], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
                 break
         if not gate.read(1):
@@ -87,6 +101,22 @@ def _import_all(record: ImportRecord) -> None:
         importlib.import_module(name)
     if "torch" in sys.modules:
         importlib.import_module("meshkeeper._health.watching.sampler")
+    if has_gpu_memory():
+        raise RuntimeError("an import has initialized CUDA")
+
+
+@contextmanager
+def _first_to_be_killed_for_memory() -> Iterator[None]:
+    """A host that runs out of memory should lose its standbys, and not its workers."""
+    score = ""
+    with suppress(OSError):
+        score = _OOM_SCORE.read_text()
+        _OOM_SCORE.write_text("1000")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            _OOM_SCORE.write_text(score)
 
 
 @contextmanager
@@ -117,9 +147,8 @@ def _take_over(start: Any, inherited: dict[str, str], folder: Path) -> None:
     for descriptor, path in enumerate(start["logs"], 1):
         if path:
             _redirect(descriptor, path)
-        if (held := folder / str(descriptor)).exists():
-            with held.open("rb") as source, open(descriptor, "wb", closefd=False) as target:
-                shutil.copyfileobj(source, target)
+        with suppress(OSError), open(descriptor, "wb", closefd=False) as target:
+            target.write((folder / str(descriptor)).read_bytes())
 
 
 def _become(command: list[str]) -> None:
@@ -138,7 +167,8 @@ def _leave_word(folder: Path, error: BaseException) -> None:
     if crashes.is_failure(error) and (not isinstance(error, SystemExit) or error.__context__):
         crash = crashes.describe(error)
         word = {"exception": crash.exception, "user_frame": crash.user_frame, "at": time.time()}
-        (folder / FAILURE).write_text(json.dumps({**word, "secondary": crash.secondary}))
+        with suppress(OSError):
+            (folder / FAILURE).write_text(json.dumps({**word, "secondary": crash.secondary}))
 
 
 if __name__ == "__main__":

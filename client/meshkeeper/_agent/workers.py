@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+
+from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._torch.patches.elastic_agent import AdoptedProcesses, WorkerPlan
 from .options import LaunchOptions
 from .process import WorkerProcess
 from .standbys import OF_A_SEAT, Standbys
 
+_LONGEST_BACKOFF = 60.0
 _IDLE_SECONDS = 1.0
 _WRITING_BYTES = 64 << 10
 """A worker that writes this much in `_IDLE_SECONDS` may be saving a checkpoint."""
@@ -29,6 +34,12 @@ class Workers:
         after_start: Callable[[], None],
     ) -> None:
         self.plan, self._options, self._standbys = plan, options, standbys
+        self.failures_by_rank: dict[int, ProcessFailure] = {}
+        """As torchrun reports them."""
+        self._failures: dict[int, pb.WorkerFailure] = {}
+        """By local rank, until the worker is replaced."""
+        self._replace_at: dict[int, tuple[float, float]] = {}
+        """By local rank: when its next spare may start, and the pause before the one after."""
         self.processes = {
             rank: standbys.obtain(plan, rank, as_spares) for rank in plan.environments
         }
@@ -38,25 +49,57 @@ class Workers:
         for local_rank in self.processes:
             self._let_go(local_rank, as_spares)
 
-    def replace(self, local_rank: int) -> None:
-        """Start a spare of attempts() in the place of a worker that has ended."""
-        self.processes[local_rank].discard()
-        process = self.processes[local_rank] = self._standbys.obtain(self.plan, local_rank, True)
-        self.context.subprocess_handlers[local_rank] = process.handler
-        self._let_go(local_rank, as_spare=True)
+    def failures(self) -> list[pb.WorkerFailure]:
+        """Of the workers that have ended badly, with the likeliest cause first."""
+        for local_rank, process in self.processes.items():
+            if process.exit_code and local_rank not in self._failures:
+                self._failures[local_rank] = process.failure()
+                if process.rank is not None:
+                    self.failures_by_rank[process.rank] = self.context.failure_of(local_rank)
+        return sorted(self._failures.values(), key=lambda failure: (failure.secondary, failure.at))
+
+    def have_succeeded(self, but: Collection[int]) -> bool:
+        return all(p.exit_code == 0 or p.pid in but for p in self.processes.values())
+
+    def kill(self, pids: Collection[int]) -> None:
+        """Kill each worker that is one of these processes, or has started one of them."""
+        for process in self.processes.values():
+            if any(map(process.has_started, pids)):
+                process.signal(signal.SIGKILL)
+
+    def replace(self, pids: Collection[int]) -> bool:
+        """Start spares of attempts() in the place of these failed workers. Returns if any began."""
+        failed = [rank for rank, failure in self._failures.items() if failure.pid in pids]
+        due = list(filter(self._take_turn, failed))
+        for local_rank in due:
+            del self._failures[local_rank]
+            self.processes[local_rank].discard()
+            process = self._standbys.obtain(self.plan, local_rank, as_spare=True)
+            self.processes[local_rank] = process
+            self.context.subprocess_handlers[local_rank] = process.handler
+            self._let_go(local_rank, as_spare=True)
+        return bool(due)
+
+    def _take_turn(self, local_rank: int) -> bool:
+        """A spare that fails as it starts is tried again less and less often."""
+        now = time.monotonic()
+        due, pause = self._replace_at.get(local_rank, (0.0, 0.0))
+        if now >= due:
+            pause = min(2 * pause, _LONGEST_BACKOFF) if now - due < _LONGEST_BACKOFF else 0
+            self._replace_at[local_rank] = now + pause, pause or 1.0
+        return now >= due
 
     def _let_go(self, local_rank: int, as_spare: bool) -> None:
         environment = {**os.environ, **self.plan.environments[local_rank]}
         if as_spare:
             environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_A_SPARE}
             environment["MESHKEEPER_SPARE"] = "1"
-        record = self._standbys.record_of(local_rank)
         self.processes[local_rank].let_go(
             environment,
             logs=(self.context.stdouts[local_rank], self.context.stderrs[local_rank]),
             share=self._options.share,
             rules=self._options.rules,
-            record=str(record.path) if record else "",
+            record=str(self._standbys.record_of(local_rank).path) if self._options.is_warm else "",
         )
 
     def stop(self, number: signal.Signals, seconds: float, only_while_writing: bool) -> None:
@@ -65,24 +108,32 @@ class Workers:
         After a fault, a worker that handles the signal is mostly blocked for good, and a restart
         shouldn't wait for it. But a kill in the middle of a save would leave half a checkpoint.
         """
-        running = list(self._running())
-        for process in running:
+        written = self._bytes_written()
+        for process in self._running():
             process.signal(number)
         deadline = time.monotonic() + seconds
-        written, active_at = 0, time.monotonic()
-        while running and time.monotonic() < deadline:
-            time.sleep(0.01)
-            running = list(self._running())
-            if only_while_writing and time.monotonic() - active_at >= _IDLE_SECONDS:
-                before, written = written, sum(process.bytes_written() for process in running)
-                if abs(written - before) < _WRITING_BYTES:
-                    break
-                active_at = time.monotonic()
+        while (left := deadline - time.monotonic()) > 0 and not self._wait(
+            min(left, _IDLE_SECONDS)
+        ):
+            before, written = written, self._bytes_written()
+            if only_while_writing and abs(written - before) < _WRITING_BYTES:
+                break
         for process in self.processes.values():
             process.signal(signal.SIGKILL)
+        self._wait(1)  # torch would warn of each process that it still finds.
         self.context.close(signal.SIGKILL)
         for process in self.processes.values():
             process.discard()
+
+    def _wait(self, seconds: float) -> bool:
+        """Returns whether all have ended."""
+        deadline = time.monotonic() + seconds
+        while any(self._running()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not any(self._running())
+
+    def _bytes_written(self) -> int:
+        return sum(process.bytes_written() for process in self._running())
 
     def _running(self) -> Iterable[WorkerProcess]:
         return (process for process in self.processes.values() if process.exit_code is None)

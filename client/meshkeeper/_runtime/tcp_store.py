@@ -141,7 +141,7 @@ def _linger(store: TCPStore) -> None:
 
     def wait() -> None:
         deadline = time.monotonic() + _LINGER_SECONDS
-        while time.monotonic() < deadline and _has_guests(store.port):
+        while time.monotonic() < deadline and has_guests(store.port):
             time.sleep(0.05)
 
     _lingering[:] = [thread for thread in _lingering if thread.is_alive()]
@@ -154,7 +154,7 @@ def finish_lingering() -> None:
         thread.join()
 
 
-def _has_guests(port: int) -> bool:
+def has_guests(port: int) -> bool:
     sockets = psutil.Process().net_connections("tcp")
     ends = [(s.laddr.port, s.raddr.port) for s in sockets if s.raddr and s.status == "ESTABLISHED"]
     # This process is a client of its own store, too.

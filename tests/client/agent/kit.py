@@ -1,7 +1,9 @@
 """Real agents, as the nodes of one job on loopback."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,25 +13,54 @@ from pathlib import Path
 import psutil
 import torch
 
+from meshkeeper_proto import set_grpc_defaults, unset_grpc_defaults
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.support.waiting import wait_until
 
-TRAIN = Path(__file__).with_name("train.py")
+SCRIPTS = Path(__file__).with_name("scripts")
+TRAIN = SCRIPTS / "train.py"
 LAUNCH = (sys.executable, "-m", "meshkeeper", "launch", "--job", "job")
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--rdzv-backend", "meshkeeper")
+STOCK = (sys.executable, "-m", "torch.distributed.run")
+TORCHRUN = (*STOCK, "--rdzv-backend", "meshkeeper")
+
+
+def _run_module(command, folder, env, log):
+    """`python -m`, in a process that has imported torch already."""
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.chdir(folder)
+    unset_grpc_defaults()
+    os.environ.clear()
+    os.environ.update(env)
+    set_grpc_defaults()
+    sys.argv = command[2:]
+    runpy.run_module(command[2], run_name="__main__", alter_sys=True)
 
 
 class Node:
-    def __init__(self, name, command, folder, env):
+    def __init__(self, name, command, folder, env, is_forked):
         self.name, self.log = name, folder / f"{name}.log"
+        command, env = list(map(str, command)), {**env, "MESHKEEPER_NODE_NAME": name}
+        self._is_forked = is_forked
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env={**env, "MESHKEEPER_NODE_NAME": name},
-                cwd=folder,
-            )
+            if is_forked:
+                context = multiprocessing.get_context("forkserver")
+                self.process = context.Process(
+                    None, _run_module, args=(command, folder, env, self.log)
+                )
+                self.process.start()
+            else:
+                self.process = subprocess.Popen(
+                    command, stdout=log, stderr=log, env=env, cwd=folder
+                )
+
+    @property
+    def is_running(self):
+        return self._exit_code() is None
+
+    def _exit_code(self):
+        return self.process.exitcode if self._is_forked else self.process.poll()
 
     @property
     def output(self):
@@ -39,7 +70,25 @@ class Node:
         wait_until(lambda: text in self.output, what=f"{self.name} to say {text!r}")
 
     def status(self):
-        return self.process.wait(60)
+        wait_until(lambda: not self.is_running, what=f"{self.name} to exit")
+        return self._exit_code()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def standbys(self, count):
+        """The pids of the interpreters that wait at their gates, once there are so many."""
+
+        def is_standby(process):
+            with suppress(psutil.Error, IndexError):
+                folder = Path(process.cmdline()[3])
+                return (folder / "imports").is_symlink() and not (folder / "start.json").exists()
+
+        def find():
+            pids = [process.pid for process in filter(is_standby, self.processes())]
+            return len(pids) >= count and pids
+
+        return wait_until(find, what=f"{count} standbys on {self.name}")
 
     def processes(self):
         with suppress(psutil.Error):
@@ -47,17 +96,27 @@ class Node:
             return [agent, *agent.children(recursive=True)]
         return []
 
+    def kill(self):
+        """As when the whole host dies."""
+        processes = self.processes()
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+        self.status()
+
     def signal_all(self, number):
-        """As when the whole host dies, freezes or thaws."""
+        """As when the whole host freezes or thaws."""
         for process in self.processes():
             with suppress(psutil.Error):
                 process.send_signal(number)
 
 
 class Cluster:
-    def __init__(self, folder, server=None):
-        self.folder, self.server, self.nodes = folder, server, []
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("MESHKEEPER_")}
+    def __init__(self, folder, server=None, script="train.py"):
+        self.folder, self.server, self.script, self.nodes = folder, server, script, []
+        ours = ("MESHKEEPER_", "GRPC_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         if server:
             self.env["MESHKEEPER_ADDRESS"] = server.address
 
@@ -66,15 +125,21 @@ class Cluster:
 
     def __exit__(self, *exception):
         for node in self.nodes:
-            if node.process.poll() is None:
-                node.signal_all(signal.SIGKILL)
-            node.process.wait()
+            if node.is_running:
+                node.kill()
             print(f"---- {node.name}\n{node.output}")
 
-    def start(self, name, *flags, launcher=LAUNCH, program=None, **env):
-        program = program or (TRAIN, self.folder)
-        self.nodes.append(Node(name, (*launcher, *flags, *program), self.folder, self.env | env))
+    def start(self, name, *flags, launcher=LAUNCH, program=None, is_forked=True, **env):
+        command = (*launcher, *flags, *(program or (SCRIPTS / self.script, self.folder)))
+        self.nodes.append(Node(name, command, self.folder, self.env | env, is_forked))
         return self.nodes[-1]
+
+    def meshkeeper(self, *words):
+        command = [sys.executable, "-m", "meshkeeper", *words]
+        return subprocess.run(command, env=self.env, text=True, capture_output=True, timeout=60)
+
+    def node_of(self, start):
+        return next(node for node in self.nodes if node.name == start["MESHKEEPER_NODE_NAME"])
 
     def starts(self, count):
         """The environment, pid and first step of each worker so far, once there are so many."""
@@ -87,15 +152,15 @@ class Cluster:
         return wait_until(read, what=f"{count} workers to start")
 
     def step(self):
-        path = self.folder / "checkpoint.pt"
-        return torch.load(path)[0] if path.exists() else 0
+        path = self.folder / "step"
+        return int(path.read_text()) if path.exists() else 0
 
     def trains_on(self):
         before = self.step()
         wait_until(lambda: self.step() > before + 1, what="another step")
 
-    def plant(self, rank, fault):
-        self._write(f"fault-{rank}", fault)
+    def plant(self, rank, fault, when="fault"):
+        self._write(f"{when}-{rank}", fault)
 
     def finish(self):
         self._write("steps", str(self.step() + 3))
@@ -105,13 +170,28 @@ class Cluster:
         (self.folder / "writing").replace(self.folder / name)
 
     def has_the_weights_of_an_unbroken_run(self, world_size):
-        steps, weight = torch.load(self.folder / "checkpoint.pt")
+        steps, weight = torch.load(self.folder / "result.pt")
+        if isinstance(weight, dict):
+            expected = self._run_under_torchrun(steps, world_size)
+            return weight.keys() == expected.keys() and all(
+                torch.equal(weight[name], expected[name]) for name in expected
+            )
         expected = torch.zeros(4)
         for step in range(steps):
             seeds = (100 * step + rank for rank in range(world_size))
             parts = [torch.rand(4, generator=torch.Generator().manual_seed(s)) for s in seeds]
             expected = 0.9 * expected + sum(parts)
         return steps > 0 and torch.equal(weight, expected)
+
+    def _run_under_torchrun(self, steps, world_size):
+        (folder := self.folder / "unbroken").mkdir()
+        (folder / "steps").write_text(str(steps))
+        flags, program = (
+            ("--standalone", "--nproc-per-node", world_size),
+            (SCRIPTS / self.script, folder),
+        )
+        assert self.start("unbroken", *flags, launcher=STOCK, program=program).status() == 0
+        return torch.load(folder / "result.pt")[1]
 
     def timeline(self):
         return list(self.server.call("GetTimeline", pb.NameRequest(name="job")).entries)

@@ -141,6 +141,8 @@ class AdoptedProcesses(SubprocessContext):
 
     def failure_of(self, local_rank: int) -> ProcessFailure:
         process = self.subprocess_handlers[local_rank].proc
-        return ProcessFailure(
-            local_rank, process.pid, process.returncode, self.error_files[local_rank]
-        )
+        ending = local_rank, process.pid, process.returncode
+        try:
+            return ProcessFailure(*ending, self.error_files[local_rank])
+        except (ValueError, KeyError):  # The worker was killed as it wrote that file.
+            return ProcessFailure(*ending, "")

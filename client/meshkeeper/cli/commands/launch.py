@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,10 +50,13 @@ def launch(words: Sequence[str]) -> int:
 
 
 def _run_agent(options: LaunchOptions, started_at: float, stack: ExitStack) -> int:
-    from ..._agent.agent import run_agent
+    from ..._agent.main import run_agent
     from ..._agent.reaper import Reaper
 
     folder = Path(tempfile.mkdtemp(prefix="meshkeeper-"))
+    # systemd removes what has lain in /tmp for some days, but leaves a locked folder alone.
+    with suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
     reaper = Reaper(str(folder))
     stack.callback(reaper.close)
     upkeep: Callable[[], None] | None = None
