@@ -39,8 +39,9 @@ def observe(job: Job, launch: stored.StoredLaunch, last_operation_at: float | No
         notes.timed_out_at = (notes.timed_out_at or job.now) if diagnosis.timed_out else None
     elif generation and not (generation.gone or generation.crashed):
         notes.hang = notes.timed_out_at = None
-    if diagnosis and not generation:
-        # The ranks that a lobby lacks may be training already, on a node that is out of touch.
+    if generation is None:
+        # While a node is out of touch, the ranks that seem to be late may be training already, or
+        # may not have been told to start.
         seated = (job.nodes.by_id[id_] for id_ in launches.ranks(job))
         if not all(node.is_present(job.now) for node in seated):
             notes.waits_count_from = job.now

@@ -147,7 +147,7 @@ class Agent:
         address = f"{self.host}:29500" if is_first else orders.store_address
         if address or is_spare:
             state.phase, state.started = pb.NODE_PHASE_RUNNING, orders.round.number
-            state.store_address, state.succeeded = address, False
+            state.store_address, state.succeeded, state.stopped = address, False, state.started - 1
             del state.failures[:]
             self.starts.append((orders.round, orders.seat))
             ranks = (None if is_spare else orders.seat.first_rank + n for n in range(state.workers))
