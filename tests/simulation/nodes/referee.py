@@ -19,7 +19,7 @@ class Referee:
         """The kinds of fault, by node."""
         self.seen = set()
         """The kind of each decision, and of its cause."""
-        self._events_seen, self._ordered_at, self._was_unheard = 0, {}, False
+        self._events_seen, self._ordered_at, self.was_unheard = 0, {}, False
 
     def on_fault(self, fault, node):
         self.faults[fault] += 1
@@ -32,7 +32,7 @@ class Referee:
         check(len(set(ranks)) == len(ranks), f"two workers have one rank: {training.hosts}")
 
     def on_finish(self, training):
-        self._was_unheard |= not all(worker.agent.is_in_touch for worker in training.workers)
+        self.was_unheard |= not all(worker.agent.is_in_touch for worker in training.workers)
 
     def look(self):
         world = self.world
@@ -40,7 +40,7 @@ class Referee:
             if event.decision:
                 self._judge(event.decision)
         self._events_seen = len(world.events)
-        self._was_unheard |= bool(world.finished) and world.core is None
+        self.was_unheard |= bool(world.finished) and world.core is None
         for agent in world.agents:
             self._check_start(agent)
 
@@ -59,7 +59,7 @@ class Referee:
         if cause.kind == "hang" and decision.kind != "advised":
             is_true = self.faults["hang"] or self.faults["deadlock"] or self._has_nodes_that_went()
             check(is_true, f"a wait that would have ended is taken for a hang: {text}")
-        if decision.kind == "ended" and not self._is_hidden():
+        if decision.kind == "ended" and not (self.was_unheard or self._is_hidden()):
             check("no node left" in text, f"a job that could finish is ended: {text}")
 
     def _has_nodes_that_went(self):
@@ -86,7 +86,7 @@ class Referee:
 
     def may_keep_waiting(self, agent):
         """A node can't learn of an end that the coordinator has not seen, or has forgotten."""
-        is_unknown = self._was_unheard or self.faults["wipe"] or not agent.state.round.launch
+        is_unknown = self.was_unheard or self.faults["wipe"] or not agent.state.round.launch
         return is_unknown and not agent.workers
 
     def judge_the_end(self):
@@ -97,7 +97,7 @@ class Referee:
                 check(old.node_rank == new.node_rank or not may_stay, f"{agent} changed its rank")
             if agent.status is not None:
                 check(agent.status in self._statuses(agent), f"{agent} exited with {agent.status}")
-        if world.plan.kind == "harmless" and not self._was_unheard:
+        if world.plan.kind == "harmless" and not self.was_unheard:
             causes = {cause for kind, cause in self.seen if kind == "restarted"} - {"growth"}
             check(causes <= {"store_lost"}, f"it restarted for nothing: {world.decisions}")
 

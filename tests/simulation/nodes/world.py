@@ -13,6 +13,8 @@ from tests.simulation.nodes.referee import Referee
 _WORK_SECONDS = {"first": 50, "second": 5}
 _CHECKPOINT_SECONDS = 8
 _LONGEST_SECONDS = 800
+_LONGEST_UNHEARD_SECONDS = 1800
+"""Spares wait for a quarter of an hour, if nobody can tell them that the job has finished."""
 _HARMLESS = ("cut_off", "cut_off_all", "fail_over", "pause", "second_launch", "stray", "wipe")
 _OF_WORKERS = ("kill_worker", "raise_error", "hang", "deadlock")
 _OF_NODES = ("kill_node", "freeze", "drain", "preempt")
@@ -79,7 +81,8 @@ class World(Cluster):
             self.step()
             self.referee.look()
             self._replace_nodes()
-            check(self.now - began < _LONGEST_SECONDS, f"it never ends, after {self.decisions}")
+            limit = _LONGEST_UNHEARD_SECONDS if self.referee.was_unheard else _LONGEST_SECONDS
+            check(self.now - began < limit, f"it never ends, after {self.decisions}")
         self.referee.judge_the_end()
 
     def _is_over(self):

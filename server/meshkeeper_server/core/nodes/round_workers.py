@@ -45,6 +45,8 @@ def observe(job: Job, launch: stored.StoredLaunch, last_operation_at: float | No
         seated = (job.nodes.by_id[id_] for id_ in launches.ranks(job))
         if not all(node.is_present(job.now) for node in seated):
             notes.waits_count_from = job.now
+    elif not any(seat.stream for seat in generation.seats):
+        notes.waits_count_from = job.now  # No worker could say that a wait has ended.
     has_progressed = notes.checkpoint_at is not None
     if generation:
         notes.failure = generation.first_failure

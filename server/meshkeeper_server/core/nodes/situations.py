@@ -64,9 +64,10 @@ def _trains(node: Node, launch: stored.StoredLaunch, now: float) -> bool:
 
 def _has_succeeded(job: Job, launch: stored.StoredLaunch, members: Members) -> bool:
     number, notes, seated = launch.round.number, job.nodes.notes, members.seated
-    finished = {node for node in members.working if node.has_finished(number)}
-    if any(node.state.launch_succeeded for node in finished):
+    # A spare may be all that is left to say so, if the others were out of touch as they finished.
+    if any(node.state.launch_succeeded for node in (*seated, *members.unseated)):
         return True
+    finished = {node for node in members.working if node.has_finished(number)}
     if not launch.elastic:
         return len(finished) == len(launch.seats)
     # A node that is gone may have had no ranks left.

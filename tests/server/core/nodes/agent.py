@@ -189,7 +189,8 @@ class Agent:
     def _has_finished_unheard(self, orders):
         """Nodes tell each other through the round's store, and a spare looks there if it must."""
         state, unreachable = self.state, self.cluster.now - self._reached_at
-        is_idle_spare = unreachable and orders.store_address and not orders.seat.node
+        is_unsure = unreachable or orders.suspects
+        is_idle_spare = is_unsure and orders.store_address and not orders.seat.node
         if not orders.elastic and (state.succeeded or is_idle_spare):
             state.launch_succeeded |= self.cluster.have_all_succeeded(self, orders.round)
         return state.launch_succeeded and unreachable >= _ALONE_SECONDS

@@ -79,6 +79,25 @@ def test_workers_that_train_but_never_reached_the_coordinator_are_no_hang(cluste
     assert not cluster.decisions and cluster.training.seconds > 75
 
 
+def test_a_wait_that_ends_out_of_the_coordinators_sight_is_no_hang(cluster):
+    agents = cluster.launch("abc", terms(2, hang_timeout=15))
+    cluster.training.hang(1, seconds=8)
+    cluster.wait(7)
+    for is_cut_off in (True, False):
+        for agent in agents[:2]:
+            agent.is_cut_off = is_cut_off
+        cluster.wait(20)
+    assert len(cluster.trainings) == 1 and not cluster.decisions
+
+
+def test_a_spare_says_that_the_job_has_finished_out_of_the_coordinators_sight(cluster):
+    a, b, *_ = cluster.launch("abcd", terms(2))
+    a.is_cut_off = b.is_cut_off = True
+    cluster.wait(10)
+    cluster.training.finish()
+    assert statuses(cluster) == [0] * 4 and cluster.decisions == ["has finished"]
+
+
 def test_a_peers_word_alone_loses_no_node(cluster, monkeypatch):
     a, b, _ = cluster.launch("abc", terms(2))
     monkeypatch.setattr(a, "_witness", lambda _: None)
