@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from meshkeeper_proto.protocol.messages import Claim, Node
+from meshkeeper_proto.protocol.messages import Claim, TorchrunNode
 from meshkeeper_proto.release import RELEASE
 from tests.simulation.plans import JOB
 from tests.simulation.worker import Worker
@@ -29,7 +29,7 @@ class Launch:
             pid,
             run_id=self.name if self.naming == "run id" else "",
             launch_id=self.name if self.naming == "launch id" else "",
-            node=Node(node, f"{self.name}/{node}") if self.naming == "nodes" else None,
+            node=TorchrunNode(node, f"{self.name}/{node}") if self.naming == "nodes" else None,
             release=self.release,
         )
 

@@ -22,7 +22,7 @@ from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 
 from meshkeeper_proto.errors import MeshkeeperError, RankLostError
 from meshkeeper_proto.model.text import printable
-from meshkeeper_proto.protocol.messages import Claim, Node
+from meshkeeper_proto.protocol.messages import Claim, TorchrunNode
 from meshkeeper_proto.release import RELEASE
 
 from .._arguments import settings
@@ -51,7 +51,7 @@ def claim(
     launch_id = "" if run_id else _launch_id(place, torchrun, limit)
     node = None
     if torchrun and settings.per_node_launch():
-        node = Node(settings.node_rank(), _torchrun_id(torchrun, limit))
+        node = TorchrunNode(settings.node_rank(), _torchrun_id(torchrun, limit))
     host, pid = settings.host_name(), os.getpid()
     ids = run_id, launch_id, node
     return Claim(job, place.rank, place.world_size, host, pid, *ids, RELEASE, place.rank)

@@ -25,7 +25,7 @@ class Phase(enum.IntEnum):
 
 
 @value
-class Node:
+class TorchrunNode:
     """One node's torchrun, in a launch that has one on each node."""
 
     rank: int
@@ -43,7 +43,7 @@ class Claim:
     pid: int
     run_id: str = ""
     launch_id: str = ""
-    node: Node | None = None
+    node: TorchrunNode | None = None
     release: str = ""
     launch_rank: int | None = None
     spare: bool = False

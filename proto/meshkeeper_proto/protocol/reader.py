@@ -319,8 +319,8 @@ def _read_origin(origin: pb.Origin) -> m.Origin:
     )
 
 
-def _read_node(node: pb.Node) -> m.Node:
-    return _intern(m.Node(node.rank, check_label("the node id", node.id)))
+def _read_node(node: pb.Node) -> m.TorchrunNode:
+    return _intern(m.TorchrunNode(node.rank, check_label("the node id", node.id)))
 
 
 def _read_state(state: pb.GroupState, identity: Identity) -> m.GroupState:

@@ -53,10 +53,13 @@ def test_a_join_of_two_releases_names_both(story):
 
 
 def test_the_ranks_of_a_node_come_from_one_torchrun(story):
-    a0, b1 = started(story, 0, node=m.Node(0, "a")), started(story, 1, node=m.Node(0, "b"))
+    a0, b1 = (
+        started(story, 0, node=m.TorchrunNode(0, "a")),
+        started(story, 1, node=m.TorchrunNode(0, "b")),
+    )
     b1.time_out()
     assert "two torchruns for one node" in b1.error(DuplicateRankError, ranks=(0, 1))
-    a1 = started(story, 1, node=m.Node(0, "a"))
+    a1 = started(story, 1, node=m.TorchrunNode(0, "a"))
     assert seated(story) == [a0.id, a1.id]
 
 
