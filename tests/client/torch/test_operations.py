@@ -44,7 +44,7 @@ def test_every_path_to_a_group_is_heard_once(ranks):
             else:
                 assert dist.recv(one, source, group=group, tag=7) == 0
             assert heard.pop() == (
-                IssuedOperation("recv", source, 7) if me.rank else ("send", 1, 7)
+                IssuedOperation("recv", source, 7) if me.rank else IssuedOperation("send", 1, 7)
             )
         assert traffic.measure(group) is not None
 
