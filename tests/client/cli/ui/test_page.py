@@ -106,7 +106,7 @@ def test_text_stays_text_and_an_update_keeps_the_reader_s_place(cli, server, lat
     expect(page).to_have_title("job-42 · healthy · Meshkeeper")
     job.crash(3, f"ValueError: {MARKUP}", [f"train.py:7 in {MARKUP}"])
     job.leave()
-    expect(page.locator("#headline")).to_contain_text(re.compile("ended badly.*rank 3.*<img"))
+    expect(page.locator("#headline")).to_contain_text(re.compile("an exception.*Rank 3.*<img"))
     expect(page.locator("#timeline .stack").first).to_contain_text(MARKUP)
     expect(page).to_have_title("job-42 · failed · Meshkeeper")
     page.get_by_role("link", name="All ranks").click()
