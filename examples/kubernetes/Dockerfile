@@ -1,4 +1,4 @@
-# The example Jobs' training image. From the repository's root:
+# The examples' training image. From the repository's root:
 #   docker build -f examples/kubernetes/Dockerfile -t meshkeeper-example:0.3.0 .
 ARG BASE=python:3.12-slim
 

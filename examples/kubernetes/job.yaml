@@ -1,13 +1,14 @@
-# Two pods of two ranks under one torchrun rendezvous. When a pod fails, all of them start again.
+# Two pods of two ranks, and a third as a spare. When a pod fails, the spare takes its ranks, and
+# the pod that Kubernetes then starts becomes the spare.
 apiVersion: v1
-kind: Service
+kind: PersistentVolumeClaim
 metadata:
-  name: job-42
+  name: job-42-checkpoints
 spec:
-  clusterIP: None
-  publishNotReadyAddresses: true
-  selector:
-    batch.kubernetes.io/job-name: job-42
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 1Gi
 ---
 apiVersion: batch/v1
 kind: Job
@@ -15,67 +16,71 @@ metadata:
   name: job-42
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
-  backoffLimit: 6
+  completions: 3
+  parallelism: 3
+  # As many as --nnodes. A spare that starts after the training has ended would wait, and then fail.
+  successPolicy:
+    rules: [{succeededCount: 2}]
+  # For all pods together. A limit for each index could fail the Job in spite of the rule above.
+  backoffLimit: 12
+  # A preemption, an eviction or a lost node uses up none of those.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     spec:
-      # With the Service, this names the pods job-42-0.job-42 and job-42-1.job-42.
-      subdomain: job-42
       restartPolicy: Never
+      # A spare is of most use on a node of its own.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {batch.kubernetes.io/job-name: job-42}
+      # By default a pod stays on a lost node for 300 s.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 20}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 20}
       securityContext:
         runAsNonRoot: true
-        # The sidecar's socket is open to this group, which every container of the pod is in.
-        fsGroup: 65532
-      initContainers:
-        # A native sidecar: it starts before the trainer, and doesn't keep the Job from completing.
-        - name: meshkeeper
-          image: meshkeeper:0.3.0
-          restartPolicy: Always
-          command: [meshkeeper-server, sidecar]
-          args:
-            - --listen=unix:/run/meshkeeper/sidecar.sock
-            - --upstream=meshkeeper:7470
-            - --metrics=0.0.0.0:7471
-          env:
-            - name: MESHKEEPER_TOKEN
-              valueFrom:
-                secretKeyRef: {name: meshkeeper-tokens, key: job.job-42}
-          startupProbe:
-            httpGet: {path: /readyz, port: 7471}
-            periodSeconds: 1
-            failureThreshold: 60
-          resources:
-            requests: {cpu: 50m, memory: 64Mi}
-            limits: {memory: 256Mi}
-          volumeMounts:
-            - {name: meshkeeper, mountPath: /run/meshkeeper}
+        # Lets the image's user write to the volume.
+        fsGroup: 1000
       containers:
         - name: trainer
           image: meshkeeper-example:0.3.0
-          command: [torchrun]
+          command: [meshkeeper, launch]
           args:
+            - --job=job-42
             - --nnodes=2
             - --nproc-per-node=2
-            - --node-rank=$(JOB_COMPLETION_INDEX)
-            - --master-addr=job-42-0.job-42
-            - --master-port=29500
-            - /app/examples/kubernetes/train.py
+            - --hang-timeout=600
+            - /app/examples/resume.py
+            - /checkpoints/latest.pt
           env:
             - name: MESHKEEPER_ADDRESS
-              value: unix:/run/meshkeeper/sidecar.sock
+              value: meshkeeper:7470
+            - name: MESHKEEPER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: meshkeeper-tokens, key: job.job-42}
             # Keeps the pods of an earlier Job of this name out of this one.
             - name: MESHKEEPER_RUN_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
-            # Where the others find rank 0.
+            # Faults are put down to the node, which outlasts the pod.
+            - name: MESHKEEPER_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            # Where the other pods reach this one.
             - name: MESHKEEPER_HOST
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
           volumeMounts:
-            - {name: meshkeeper, mountPath: /run/meshkeeper}
+            - {name: checkpoints, mountPath: /checkpoints}
       volumes:
-        - name: meshkeeper
-          emptyDir: {}
+        - name: checkpoints
+          persistentVolumeClaim:
+            claimName: job-42-checkpoints

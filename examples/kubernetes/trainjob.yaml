@@ -1,9 +1,18 @@
-# Kubeflow Trainer v2: two pods of two ranks under one torchrun, which reads the node rank and the
-# rendezvous from Trainer's PET_ variables. The runtime serves any number of TrainJobs.
+# job.yaml for Kubeflow Trainer v2, with the chart's injection in place of the variables.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: job-43-checkpoints
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 1Gi
+---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
-  name: torch-meshkeeper
+  name: job-43
   labels:
     trainer.kubeflow.org/framework: torch
 spec:
@@ -11,9 +20,6 @@ spec:
     torch: {}
   template:
     spec:
-      # When a pod fails, all of them start again, as another launch.
-      failurePolicy:
-        maxRestarts: 3
       replicatedJobs:
         - name: node
           template:
@@ -21,28 +27,40 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimit: 0
+              # Only a failed pod is replaced, and a late spare doesn't hold up the end.
+              backoffLimit: 12
+              successPolicy:
+                rules: [{succeededCount: 2}]
               template:
                 metadata:
                   labels:
-                    # Adds the sidecar, and names the job as the TrainJob.
+                    # Adds the sidecar and the variables, and names the job as the TrainJob.
                     meshkeeper/coordinator: meshkeeper
                 spec:
                   restartPolicy: Never
+                  securityContext:
+                    fsGroup: 1000
                   containers:
                     - name: node
                       image: meshkeeper-example:0.3.0
+                      volumeMounts:
+                        - {name: checkpoints, mountPath: /checkpoints}
+                  volumes:
+                    - name: checkpoints
+                      persistentVolumeClaim:
+                        claimName: job-43-checkpoints
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
-  name: job-45
+  name: job-43
 spec:
   runtimeRef:
     kind: TrainingRuntime
-    name: torch-meshkeeper
+    name: job-43
   trainer:
-    numNodes: 2
+    numNodes: 3
     numProcPerNode: 2
-    command: [torchrun]
-    args: [/app/examples/kubernetes/train.py]
+    command: [meshkeeper, launch]
+    # Trainer passes the two numbers above in torchrun's variables. The flag leaves one node spare.
+    args: [--nnodes=2, --hang-timeout=600, /app/examples/resume.py, /checkpoints/latest.pt]

@@ -9,7 +9,7 @@ from tests.support.programs import ROOT, require
 
 CHART = ROOT / "deploy/helm/meshkeeper"
 EXAMPLES = ROOT / "examples/kubernetes"
-EXAMPLE_VALUES = yaml.safe_load((EXAMPLES / "values.yaml").read_text())
+EXAMPLE_VALUES = {"auth": {"jobs": ["job-42", "job-43"]}}
 
 ETCD = {"endpoints": ["etcd-0:2379", "etcd-1:2379"]}
 MODES = {
@@ -24,6 +24,7 @@ MODES = {
     },
     "everything": {
         **EXAMPLE_VALUES,
+        "meshes": [{"name": name, "dims": [{"name": "dp", "size": -1}]} for name in ("a", "b")],
         "image": {"repository": "example.org/meshkeeper", "tag": "1", "pullSecrets": ["pull"]},
         "retention": "30d",
         "etcd": {

@@ -47,30 +47,22 @@ def index_of(pod):
     return pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"]
 
 
-def test_the_example_job_has_the_name_that_torchrun_is_given(cluster):
+def test_the_job_replaces_only_a_failed_pod_and_completes_without_its_late_spare(cluster):
     cluster.kubectl("create", "--validate=strict", "-f", EXAMPLES / "job.yaml")
-    first = min(cluster.pods(2), key=index_of)
-    spec = first["spec"]
-    [trainer], [sidecar] = spec["containers"], spec["initContainers"]
-    assert f"--master-addr={spec['hostname']}.{spec['subdomain']}" in trainer["args"]
-    assert "JOB_COMPLETION_INDEX" in [variable["name"] for variable in trainer["env"]]
-    assert "batch.kubernetes.io/controller-uid" in first["metadata"]["labels"]
-    assert sidecar["restartPolicy"] == "Always"
-    service = cluster.get("service", spec["subdomain"])["spec"]
-    assert service["selector"].items() <= first["metadata"]["labels"].items()
-
-
-def test_the_recovering_job_replaces_only_the_failed_pod(cluster):
-    cluster.kubectl("create", "--validate=strict", "-f", EXAMPLES / "job-recover.yaml")
-    survivor, failed = sorted(cluster.pods(2), key=index_of)
+    failed, *others = sorted(cluster.pods(3), key=index_of)
+    assert "batch.kubernetes.io/controller-uid" in failed["metadata"]["labels"]
     cluster.finish(failed, "Failed")
-    pending = [pod for pod in cluster.pods(3) if pod["status"]["phase"] == "Pending"]
-    same, replacement = sorted(pending, key=index_of)
-    assert same["metadata"] == survivor["metadata"]
-    assert index_of(replacement) == index_of(failed)
-    for pod in pending:
-        cluster.finish(pod, "Succeeded")
-    cluster.kubectl("wait", "job/job-43", "--for=condition=Complete")
+    waiting_pod(cluster, 0)
+    for pod in others:
+        assert waiting_pod(cluster, index_of(pod))["metadata"] == pod["metadata"]
+
+    # One pod's success may only mean that it was drained.
+    cluster.finish(others[0], "Succeeded")
+    wait_until(lambda: cluster.get("job", "job-42")["status"].get("succeeded"))
+    assert not cluster.get("job", "job-42")["status"].get("conditions")
+    cluster.finish(others[1], "Succeeded")
+    cluster.kubectl("wait", "job/job-42", "--for=condition=Complete")
+    cluster.pods(0, "--field-selector=status.phase=Pending")
 
 
 def add_node(cluster, name, ready):
@@ -92,10 +84,9 @@ def waiting_pod(cluster, index):
     return pod
 
 
-@pytest.mark.parametrize("name", ["job-recover.yaml", "job-elastic.yaml"])
-def test_an_eviction_uses_up_no_retry_and_a_crash_does(cluster, name):
-    job = find(example(name), "Job")
-    job["spec"]["backoffLimitPerIndex"] = 0
+def test_an_eviction_uses_up_no_retry_and_a_crash_does(cluster):
+    job = find(example("job.yaml"), "Job")
+    job["spec"]["backoffLimit"] = 0
     cluster.create(job, "--validate=strict")
     pod = waiting_pod(cluster, 1)
     add_node(cluster, cluster.namespace, "True")
@@ -106,14 +97,14 @@ def test_an_eviction_uses_up_no_retry_and_a_crash_does(cluster, name):
     cluster.kubectl("create", f"--raw={url}", "-f-", stdin=eviction)
     cluster.finish(pod, "Failed")
     replacement = waiting_pod(cluster, 1)
-    assert not cluster.get("job", job["metadata"]["name"])["status"].get("failedIndexes")
+    assert not cluster.get("job", "job-42")["status"].get("failed")
     cluster.finish(replacement, "Failed")
-    wait_until(lambda: cluster.get("job", job["metadata"]["name"])["status"].get("failedIndexes"))
+    cluster.kubectl("wait", "job/job-42", "--for=condition=Failed")
 
 
 @pytest.mark.timeout(300)
 def test_a_lost_nodes_pod_is_evicted_soon_and_replaced_once_the_node_is_out_of_service(cluster):
-    job = find(example("job-recover.yaml"), "Job")
+    job = find(example("job.yaml"), "Job")
     cluster.create(job)
     # The manual's advice for clusters in which nothing removes a lost node.
     del job["spec"]["podFailurePolicy"]
@@ -123,7 +114,7 @@ def test_a_lost_nodes_pod_is_evicted_soon_and_replaced_once_the_node_is_out_of_s
         labels = f"-lbatch.kubernetes.io/job-completion-index=1,batch.kubernetes.io/job-name={job}"
         return cluster.pods(count, labels, "--field-selector=status.phase=Pending")
 
-    [pod], [other] = pods("job-43", 1), pods("no-policy", 1)
+    [pod], [other] = pods("job-42", 1), pods("no-policy", 1)
     # With no healthy node at all, Kubernetes evicts nothing.
     add_node(cluster, "healthy", "True")
     add_node(cluster, "lost", "Unknown")
@@ -133,9 +124,7 @@ def test_a_lost_nodes_pod_is_evicted_soon_and_replaced_once_the_node_is_out_of_s
         lambda: "deletionTimestamp" in cluster.get("pod", pod["metadata"]["name"])["metadata"]
     )
     pods("no-policy", 1)
-    pods("job-43", 0)
+    pods("job-42", 0)
     cluster.kubectl("taint", "node", "lost", "node.kubernetes.io/out-of-service:NoExecute")
-    [replacement] = pods("job-43", 1)
-    counts = replacement["metadata"]["annotations"]
-    assert counts["batch.kubernetes.io/job-index-failure-count"] == "0"
-    assert counts["batch.kubernetes.io/job-index-ignored-failure-count"] == "1"
+    pods("job-42", 1)
+    assert not cluster.get("job", "job-42")["status"].get("failed")

@@ -1,14 +1,11 @@
 """The chart's policy on a real API server, and real ranks in the pods that come out of it."""
 
 import json
-import re
-
-import pytest
 
 from tests.deploy import operators
 from tests.deploy.chart import EXAMPLE_VALUES, MODES, example, find
 from tests.deploy.pods import Pod
-from tests.deploy.test_pods import get, install, tls_secret
+from tests.deploy.test_pods import install, lose_a_pod, shorten, tls_secret
 from tests.support.certificates import Authority
 from tests.support.etcd import free_ports
 from tests.support.waiting import wait_until
@@ -80,8 +77,10 @@ def test_a_pod_keeps_all_that_it_had(cluster):
     assert after["securityContext"]["supplementalGroups"].pop() == 65532
     logs, trainer = after["containers"]
     assert trainer["volumeMounts"].pop() == logs.pop("volumeMounts")[0]
-    assert trainer["env"].pop(0) == logs["env"][0]
-    assert list(variables(logs)) == ["MESHKEEPER_ADDRESS", "MESHKEEPER_JOB", "MESHKEEPER_HOST"]
+    names = [f"MESHKEEPER_{name}" for name in ("ADDRESS", "JOB", "HOST", "NODE_NAME")]
+    assert list(variables(logs)) == names
+    assert variables(logs)["MESHKEEPER_NODE_NAME"]["fieldRef"]["fieldPath"] == "spec.nodeName"
+    assert [trainer["env"].pop(0) for _ in range(2)] == [logs["env"][0], logs["env"][3]]
     del logs["env"]
     assert after == before
     grouped = admit(cluster, pod(securityContext={"fsGroup": 5}))
@@ -152,19 +151,12 @@ def serve(cluster, namespace, values=VALUES):
 
 
 def pods_of(cluster, job):
-    """The Job's two pods, which are then deleted as for a restart."""
+    """The Job's pods, which are then deleted as for a restart."""
     cluster.create(job, "--validate=strict")
     uid = cluster.get("job", job["metadata"]["name"])["metadata"]["uid"]
-    pods = cluster.pods(2, f"-lbatch.kubernetes.io/controller-uid={uid}")
+    pods = cluster.pods(job["spec"]["completions"], f"-lbatch.kubernetes.io/controller-uid={uid}")
     cluster.kubectl("delete", "job", job["metadata"]["name"])
     return sorted(pods, key=lambda pod: pod["spec"]["hostname"])
-
-
-def assert_trained(pods, coordinator, job):
-    assert [pod.main.process.wait(240) for pod in pods] == [0, 0]
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", pods[0].main.log.read_text())]
-    assert losses[-1] < losses[0] / 100
-    assert f"{job} formed generation 1, of ranks 0-3" in coordinator.main.log.read_text()
 
 
 def test_a_plain_job_is_named_as_itself(cluster):
@@ -178,48 +170,39 @@ def test_a_plain_job_is_named_as_itself(cluster):
         assert (env["MESHKEEPER_JOB"], env["MESHKEEPER_RUN_ID"]) == ("job-42", uid)
 
 
-def test_the_trainjob_trains(cluster, namespace, cores):
+def example_jobset():
+    objects = example("trainjob.yaml")
+    return operators.jobset_of(find(objects, "TrainingRuntime"), find(objects, "TrainJob"))
+
+
+def test_the_trainjob_s_spare_takes_over_from_a_killed_pod(cluster, namespace, cores):
     inject(cluster)
-    found = pods_of(cluster, operators.job_of(operators.jobset_of(*example("trainjob.yaml"))))
+    found = pods_of(cluster, operators.job_of(example_jobset()))
     coordinator, first = serve(cluster, namespace), found[0]["spec"]
     namespace.names |= {f"{first['hostname']}.{first['subdomain']}": "127.0.0.1"}
     namespace.names |= {"29500": free_ports(1)[0]}
-    pods = [Pod(namespace, pod, index) for index, pod in enumerate(found)]
-    assert_trained(pods, coordinator, "job-45")
+    for one in found:
+        shorten(one["spec"]["containers"][0])
+    lose_a_pod([Pod(namespace, one, index) for index, one in enumerate(found)])
+    assert "job-43 has finished" in coordinator.main.log.read_text()
 
 
-def test_the_jobset_trains_and_leaves_out_a_pod_from_before_its_restart(cluster, namespace, cores):
+def test_each_restart_of_a_jobset_is_another_launch(cluster):
     inject(cluster)
-    [jobset] = example("jobset.yaml")
-    old, new = (pods_of(cluster, operators.job_of(jobset, restarts)) for restarts in (0, 1))
-    coordinator = serve(cluster, namespace)
-    stale = Pod(namespace, old[1], 1)
-    pods = [Pod(namespace, new[0], 0)]
-    stale.main.await_(lambda: len(get(coordinator.main, "workers", "job-46")) == 4)
-    pods.append(Pod(namespace, new[1], 1))
-    assert_trained(pods, coordinator, "job-46")
-    assert stale.main.process.poll() is None
+    jobset = example_jobset()
+    for restarts in (0, 1):
+        for one in pods_of(cluster, operators.job_of(jobset, restarts)):
+            env = variables(one["spec"]["containers"][0])
+            launch = f"{jobset['metadata']['uid']}.{restarts}"
+            assert (env["MESHKEEPER_JOB"], env["MESHKEEPER_RUN_ID"]) == ("job-43", launch)
 
 
-@pytest.mark.timeout(600)
-def test_a_group_of_the_leaderworkerset_outlives_a_container(cluster, namespace, cores):
+def test_each_group_of_a_leaderworkerset_is_a_job(cluster):
     inject(cluster)
-    lws = find(example("leaderworkerset.yaml"), "LeaderWorkerSet")
-    lws["spec"]["replicas"] = 2
-    template = lws["spec"]["leaderWorkerTemplate"]["workerTemplate"]
-    template["spec"]["containers"][0]["args"].append("--kill-rank=3")
+    group = {"size": 2, "workerTemplate": {"metadata": {"labels": LABEL}, "spec": pod()["spec"]}}
+    lws = {"metadata": {"name": "lws"}, "spec": {"replicas": 2, "leaderWorkerTemplate": group}}
     for statefulset in operators.statefulsets_of(lws):
         cluster.create(statefulset, "--validate=strict")
-    found = [operators.add_lws_variables(pod) for pod in cluster.pods(4, OURS)]
-    jobs = [variables(pod["spec"]["containers"][0])["MESHKEEPER_JOB"] for pod in found]
-    assert jobs == ["job-47-0", "job-47-0", "job-47-1", "job-47-1"]
-
-    coordinator = serve(cluster, namespace)
-    leader, worker = (Pod(namespace, pod) for pod in found[:2])
-    assert worker.main.process.wait(240) != 0
-    worker.restart()
-    wait_until(lambda: "job-47-0 finished" in coordinator.main.log.read_text(), timeout=240)
-    log = leader.main.log.read_text()
-    starts = re.findall(r"rank 0 \(pid (\d+)\): starting after step (\d+)", log)
-    assert starts == [(starts[0][0], "0"), (starts[0][0], "20")]
-    assert "final loss" in log
+    found = [variables(one["spec"]["containers"][0]) for one in cluster.pods(4, OURS)]
+    assert [env["MESHKEEPER_JOB"] for env in found] == ["lws-0", "lws-0", "lws-1", "lws-1"]
+    assert len({env["MESHKEEPER_RUN_ID"] for env in found}) == 1

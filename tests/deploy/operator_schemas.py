@@ -1,17 +1,11 @@
-"""The operators' examples against their own definitions, which are in the folder $OPERATORS."""
+"""The TrainJob example against Kubeflow Trainer's definitions, in the folder $OPERATORS."""
 
 import os
 from pathlib import Path
 
-import pytest
-
 from tests.deploy.chart import example
 
-DEFINITIONS = {
-    "trainjob.yaml": ("trainer.kubeflow.org_trainingruntimes", "trainer.kubeflow.org_trainjobs"),
-    "jobset.yaml": ("jobset.x-k8s.io_jobsets",),
-    "leaderworkerset.yaml": ("leaderworkerset.x-k8s.io_leaderworkersets",),
-}
+DEFINITIONS = ("trainer.kubeflow.org_trainingruntimes", "trainer.kubeflow.org_trainjobs")
 
 
 def definition(name):
@@ -22,12 +16,11 @@ def definition(name):
     return found[0]
 
 
-@pytest.mark.parametrize("name", DEFINITIONS)
-def test_the_example_is_accepted_and_a_misspelling_is_not(cluster, name):
-    for path in map(definition, DEFINITIONS[name]):
+def test_the_example_is_accepted_and_a_misspelling_is_not(cluster):
+    for path in map(definition, DEFINITIONS):
         cluster.kubectl("create", "-f", path)
     cluster.await_definitions()
-    for manifest in example(name):
+    for manifest in example("trainjob.yaml"):
         cluster.create(manifest, "--validate=strict", "--dry-run=server")
         manifest["spec"]["replicaz"] = 1
         refused = cluster.create(manifest, "--validate=strict", "--dry-run=server", check=False)

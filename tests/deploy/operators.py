@@ -72,15 +72,3 @@ def statefulsets_of(lws):
     for index in range(lws["spec"]["replicas"]):
         leader, selector = f"{name}-{index}", {f"{LWS}/group-index": str(index)}
         yield statefulset(leader, 1, group["size"] - 1, selector, {f"{LWS}/leader-name": leader})
-
-
-def add_lws_variables(pod):
-    """LeaderWorkerSet's webhook, which the API server calls after its policies."""
-    metadata = pod["metadata"]
-    index = metadata["labels"].get(f"{LWS}/worker-index") or metadata["name"].rpartition("-")[2]
-    for container in pod["spec"]["containers"]:
-        container["env"][:0] = [
-            {"name": "LWS_GROUP_SIZE", "value": metadata["annotations"][f"{LWS}/size"]},
-            {"name": "LWS_WORKER_INDEX", "value": index},
-        ]
-    return pod

@@ -127,10 +127,6 @@ class Pod:
         [self._spec] = spec["containers"]
         self.main = self._start(self._spec)
 
-    def restart(self):
-        self.main.kill()
-        self.main = self._start(self._spec)
-
     def passes(self, probe, container=None):
         container = container or self._spec
         if "exec" in container[probe]:
@@ -189,6 +185,7 @@ class Pod:
             return self._namespace.secret(reference["name"])[reference["key"]]
         return {
             "status.podIP": self.ip,
+            "spec.nodeName": f"node-{self._index}",
             "metadata.labels['batch.kubernetes.io/controller-uid']": "the-job's-uid",
             "metadata.labels['batch.kubernetes.io/job-completion-index']": str(self._index),
             "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(self._index),

@@ -9,7 +9,8 @@ from aetcd import rpc
 from tests.deploy.chart import EXAMPLE_VALUES, MODES, example, find, render
 from tests.deploy.pods import Pod, fetch
 from tests.support.certificates import Authority
-from tests.support.etcd import EtcdCluster, free_ports
+from tests.support.etcd import EtcdCluster
+from tests.support.resuming import STEPS, assert_resumed, await_a_spare
 
 
 def install(namespace, values, count=1):
@@ -80,50 +81,30 @@ def test_replicas_with_every_option_redirect_and_fail_over(namespace, tmp_path):
         assert [mesh["version"] for mesh in get(standby.main, "meshes")] == [1] * len(declared)
 
 
-@pytest.mark.slow
-def test_the_example_job_trains_and_completes(namespace, cores):
-    [coordinator] = install(namespace, EXAMPLE_VALUES)
-    namespace.names |= {"job-42-0.job-42": "127.0.0.1", "29500": free_ports(1)[0]}
-    pods = [Pod(namespace, find(example("job.yaml"), "Job"), index) for index in range(2)]
-    assert [pod.main.process.wait(240) for pod in pods] == [0, 0]
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", pods[0].main.log.read_text())]
-    assert losses[-1] < losses[0] / 100
-    assert metric(coordinator, "groups_built_total") == 4
-    coordinator.main.await_(lambda: metric(coordinator, "groups_live") == 0)
-    for pod in pods:
-        [sidecar] = pod.sidecars
-        sidecar.process.terminate()
-        assert sidecar.process.wait(30) == 0
+def shorten(container):
+    """One rank in each pod, and a few seconds of steps."""
+    script = container["args"].index("/app/examples/resume.py")
+    container["args"].insert(script, "--nproc-per-node=1")
+    container["args"].append(f"--steps={STEPS}")
+
+
+def lose_a_pod(pods):
+    """Kills a pod that trains, and checks that the other two finish."""
+    by_node = {pod.main.env["MESHKEEPER_NODE_NAME"]: pod for pod in pods}
+
+    def output():
+        return "".join(pod.main.log.read_text() for pod in pods)
+
+    spare = await_a_spare(output)
+    lost = min(by_node.keys() - {spare})
+    by_node.pop(lost).kill()
+    assert [pod.main.process.wait(90) for pod in by_node.values()] == [0, 0]
+    assert_resumed(output(), lost)
 
 
 @pytest.mark.slow
-def test_the_elastic_jobs_spares_take_over_from_a_failed_pod(namespace, cores):
+def test_the_example_job_s_spare_takes_over_from_a_killed_pod(namespace, cores):
     install(namespace, EXAMPLE_VALUES)
-    job = find(example("job-elastic.yaml"), "Job")
-    flags = ["--kill-rank=0", "--kill-step=3", "--steps=15"]
-    job["spec"]["template"]["spec"]["containers"][0]["args"] += flags
-    failing, survivor, spares = (Pod(namespace, job, index) for index in range(3))
-    assert failing.main.process.wait(240) != 0
-    assert [pod.main.process.wait(240) for pod in (survivor, spares)] == [0, 0]
-    # The pod's second rank may live long enough to make a step with the first spare.
-    starts = re.findall(r"rank (\d) .* after step \d+ from (.*)", spares.main.log.read_text())
-    assert set(starts) == {(rank, "memory, with 2 replicas") for rank in "01"}
-
-
-@pytest.mark.slow
-def test_the_recovering_job_outlives_one_of_its_pods(namespace, cores):
-    [coordinator] = install(namespace, EXAMPLE_VALUES)
-    job = find(example("job-recover.yaml"), "Job")
-    job["spec"]["template"]["spec"]["containers"][0]["args"].append("--kill-rank=3")
-    survivor, failing = (Pod(namespace, job, index) for index in range(2))
-    assert failing.main.process.wait(240) != 0
-    failing.kill()
-    replacement = Pod(namespace, job, 1)
-    assert [pod.main.process.wait(240) for pod in (survivor, replacement)] == [0, 0]
-    starts = re.findall(
-        r"rank 0 \(pid (\d+)\): starting after step (\d+)", survivor.main.log.read_text()
-    )
-    assert starts == [(starts[0][0], "0"), (starts[0][0], "20")]
-    # Whether the survivors' own group is kept depends on where the death found them.
-    assert sum(metric(coordinator, f"groups_{fate}_total") for fate in ("kept", "rebuilt")) == 5
-    assert metric(coordinator, "generations_total") == 2
+    job = find(example("job.yaml"), "Job")
+    shorten(job["spec"]["template"]["spec"]["containers"][0])
+    lose_a_pod([Pod(namespace, job, index) for index in range(3)])

@@ -1,4 +1,4 @@
-"""A real Slurm of one node on loopback, which needs no root and touches no other cluster."""
+"""A real Slurm on this machine's loopback, which needs no root and touches no other cluster."""
 
 import getpass
 import os
@@ -10,23 +10,22 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support.etcd import free_ports
 from tests.support.programs import require
-from tests.support.ranks import free_port
 from tests.support.waiting import wait_until
 
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}({address})
 SlurmctldPort={controller_port}
-SlurmdPort={node_port}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -36,13 +35,18 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr={address} CPUs=8
+NodeName={nodes} NodeHostname={host} NodeAddr={address} Port={node_ports} CPUs=8
 PartitionName=all Nodes=ALL Default=YES
 """
 
 
 class Slurm:
     """`variables` point Slurm's commands at it."""
+
+    def __init__(self, *nodes):
+        """By default, its one node has this host's name, by which mpirun knows it to be local."""
+        self._host = socket.gethostname().partition(".")[0]
+        self._nodes = nodes or (self._host,)
 
     def __enter__(self):
         munged, controller, node = map(require, ("munged", "slurmctld", "slurmd"))
@@ -57,7 +61,8 @@ class Slurm:
             self._await((folder / "munge.socket").exists)
             self._start(controller, "-D")
             self._await(lambda: self._ask("sinfo", "--format=%t"))
-            self._start(node, "-D")
+            for name in self._nodes:
+                self._start(node, "-D", "-N", name)
             self._await(lambda: self._ask("sinfo", "--format=%t") == ["idle"])
             self._stack = self._stack.pop_all()
         return self
@@ -76,17 +81,20 @@ class Slurm:
     def _configure(self):
         folder = self._folder
         (folder / "state").mkdir()
-        (folder / "spool").mkdir()
+        for name in self._nodes:
+            (folder / f"spool-{name}").mkdir()
         (folder / "munge.key").touch(mode=0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
+        controller_port, *node_ports = free_ports(1 + len(self._nodes))
         text = CONFIGURATION.format(
             folder=folder,
-            host=socket.gethostname().partition(".")[0],
+            host=self._host,
             # The daemons listen at this address, which is loopback on Debian, and at no other.
             address=socket.gethostbyname(socket.gethostname()),
             user=getpass.getuser(),
-            controller_port=free_port(),
-            node_port=free_port(),
+            controller_port=controller_port,
+            nodes=",".join(self._nodes),
+            node_ports=",".join(map(str, node_ports)),
         )
         (folder / "slurm.conf").write_text(text)
         self.variables = {"SLURM_CONF": str(folder / "slurm.conf")}

@@ -3,6 +3,7 @@
 import re
 import shlex
 import string
+import subprocess
 
 import pytest
 
@@ -10,72 +11,69 @@ from meshkeeper import AccessDeniedError
 from tests.support.calls import Operator
 from tests.support.certificates import Authority
 from tests.support.programs import ROOT
+from tests.support.resuming import STEPS, assert_resumed, await_a_spare
 from tests.support.servers import Server
-from tests.support.waiting import wait_until
+from tests.support.slurm import Slurm
 
 EXAMPLES = ROOT / "examples"
 
-SURVIVOR = """
-import os, pathlib, signal, torch.distributed as dist
-from meshkeeper import MeshClient
 
-with MeshClient(job="job") as client:
-    for attempt in client.attempts():
-        with attempt:
-            mesh = client.get_mesh("job", (-1,), ("dp",))
-            state = attempt.restore(mesh, replicated="dp") or {"step": 0}
-            for step in range(state["step"], 6):
-                if (os.environ["SLURM_PROCID"], step) == ("0", 3):
-                    os.kill(os.getpid(), signal.SIGKILL)
-                attempt.commit({"step": step + 1})
-            place = f"rank {dist.get_rank()} of {dist.get_world_size()} from step {state['step']}"
-            pathlib.Path("task-" + os.environ["SLURM_PROCID"]).write_text(place)
-"""
+@pytest.fixture
+def slurm(env):
+    with Slurm("node-0", "node-1", "node-2") as running:
+        env |= running.variables
+        yield running
 
 
-def sbatch(start, name, tasks, *command, **variables):
-    flags = ["--nodes=1", f"--ntasks-per-node={tasks}", "--output=output", "--open-mode=append"]
-    assert start("sbatch", *flags, EXAMPLES / "slurm" / name, *command, **variables).wait() == 0
+@pytest.fixture
+def sbatch(slurm, env, tmp_path):
+    def submit(*arguments, **variables):
+        flags = ["--output=output", "--open-mode=append", EXAMPLES / "slurm/train.sbatch"]
+        command = ["sbatch", *flags, *arguments]
+        subprocess.run(command, cwd=tmp_path, env=env | variables, check=True)
 
-
-def test_the_guide_shows_the_script_as_it_is():
-    guide = (ROOT / "docs/guides/slurm.md").read_text()
-    assert (EXAMPLES / "slurm/train.sbatch").read_text() in guide
+    return submit
 
 
 @pytest.mark.slow
-def test_a_job_with_a_coordinator_of_its_own(slurm, start, tmp_path):
+def test_a_job_with_a_coordinator_of_its_own_outlives_a_node(start, slurm, sbatch, tmp_path):
     variables = {"COORDINATOR_HOST": "127.0.0.1", "MESH_FILE": str(EXAMPLES / "mesh.yaml")}
-    # The shell that submits it is set up for another coordinator.
+    variables["MESHKEEPER_HOST"] = "127.0.0.1"
+    # The shell that submits it has credentials for another coordinator.
     variables |= {"MESHKEEPER_TLS_CA": "other.crt", "MESHKEEPER_TOKEN_FILE": "other"}
-    train = 'until test -e asked; do sleep 0.05; done; exec python "$0"'
-    sbatch(start, "train.sbatch", 2, "sh", "-c", train, EXAMPLES / "train.py", **variables)
+    sbatch(EXAMPLES / "resume.py", "checkpoint.pt", f"--steps={STEPS}", **variables)
 
-    output, ask = tmp_path / "output", "source meshkeeper-1/env; {} meshkeeper get meshes"
-    wait_until(lambda: re.search("^mesh.*example", output.read_text(), re.MULTILINE))
-    assert start("bash", "-c", ask.format("")).wait() == 0
-    assert start("bash", "-c", ask.format("MESHKEEPER_TOKEN=")).wait() != 0
-    assert "AccessDeniedError" in output.read_text()
-    (tmp_path / "asked").touch()
+    output = (tmp_path / "output").read_text
+    # The batch script runs on node-0, and Slurm can't do without that one.
+    lost = min({"node-1", "node-2"} - {await_a_spare(output)})
+    assert start("scontrol", "update", f"nodename={lost}", "state=down", "reason=test").wait() == 0
+
+    ask = "source meshkeeper-1/env; {} meshkeeper describe example"
+    allowed, refused = (start("bash", "-c", ask.format(x)) for x in ("", "MESHKEEPER_TOKEN="))
+    assert (allowed.wait(), refused.wait()) == (0, 1)
+    assert "AccessDeniedError" in output()
 
     assert slurm.await_jobs() == ["COMPLETED"]
-    assert "a mesh of 1 x 2 ranks" in output.read_text()
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output.read_text())]
-    assert losses[-1] < losses[0] / 2
+    assert_resumed(output(), lost)
     assert not list(tmp_path.glob("meshkeeper-*"))
 
 
 @pytest.mark.slow
-def test_a_spare_task_takes_a_killed_task_s_rank(slurm, start, server, tmp_path):
-    variables = {"MESHKEEPER_ADDRESS": server.address, "SPARES": "1"}
-    sbatch(start, "spares.sbatch", 3, "python", "-c", SURVIVOR, **variables)
-    sbatch(start, "spares.sbatch", 3, "false", **variables)
-    assert slurm.await_jobs() == ["COMPLETED", "FAILED"]
-    ends = {path.name: path.read_text() for path in tmp_path.glob("task-*")}
-    assert ends.keys() == {"task-1", "task-2"}
-    # Task 0 may have died before its last vote reached its peer.
-    assert re.fullmatch("rank 0 of 2 from step [23]", ends["task-2"])
-    assert ends["task-1"] == ends["task-2"].replace("rank 0", "rank 1")
+def test_a_job_completes_only_if_as_many_nodes_succeed_as_it_needs(slurm, sbatch, env, tmp_path):
+    """In place of the launcher, a program succeeds on the nodes that its last argument names."""
+    launcher = tmp_path / "meshkeeper"
+    launcher.write_text(
+        '#!/bin/bash\necho "$MESHKEEPER_ADDRESS $*"\n[[ $3 = *$SLURMD_NODENAME* ]]\n'
+    )
+    launcher.chmod(0o755)
+    env |= {"PATH": f"{tmp_path}:{env['PATH']}", "MESHKEEPER_ADDRESS": "unix:lasting"}
+    sbatch("node-1,node-2")
+    sbatch("node-1")
+    sbatch("node-1", SPARES="3")
+    assert slurm.await_jobs() == ["COMPLETED", "FAILED", "FAILED"]
+    output = (tmp_path / "output").read_text()
+    assert output.count("unix:lasting launch --nnodes=2 node-1") == 6
+    assert "SPARES is 3; set it to a number below the job's 3 nodes" in output
 
 
 def test_the_unit_s_command_serves_with_the_files_that_systemd_gives_it(tmp_path):

@@ -6,6 +6,7 @@ env:
   - {name: MESHKEEPER_JOB, value: {cel: variables.job}}
   - {name: MESHKEEPER_RUN_ID, value: {cel: variables.launch}}
   - {name: MESHKEEPER_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  - {name: MESHKEEPER_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
 mounts:
   - {name: meshkeeper, mountPath: /run/meshkeeper}
 initContainers:
