@@ -1,7 +1,7 @@
 """A job must be able to finish without its coordinator, so its nodes also tell each other.
 
 A node whose workers have succeeded arrives at a barrier in the round's store, as under torchrun.
-An idle spare looks on at that barrier while it can't reach the coordinator.
+An idle spare looks on at that barrier while it, or a seated node, can't reach the coordinator.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class FinishLine:
         """Whether the launch has finished, and the coordinator can't be told."""
         attendance = self._node.attendance
         is_idle_spare = orders.store_address and not (orders.seat.node or orders.elastic)
-        if is_idle_spare and attendance.seconds_unreachable:
+        if is_idle_spare and (attendance.seconds_unreachable or orders.suspects):
             self._wait_at(orders.store_address, orders.round, arrives=False)
         barrier = self._barrier if self._round == orders.round.number else None
         if barrier and barrier.done() and not barrier.exception():

@@ -7,7 +7,6 @@ that would undo something of the script's, such as a seed. The user's own module
 
 from __future__ import annotations
 
-import builtins
 import ctypes
 import functools
 import importlib
@@ -141,7 +140,7 @@ def _inputs(imported: Iterable[str]) -> object:
     stand_ins = {name for name, module in tops if not _namespace(module).get("__spec__")}
     patches = {
         (name, key)
-        for name in (builtins.__name__, *imported)
+        for name in (*imported, *(name for name, _ in tops if name in sys.stdlib_module_names))
         for key, value in list(_namespace(sys.modules.get(name)).items())
         if type(value) is functools.partial
         or (

@@ -140,6 +140,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="CMD",
         help="a shell command that gets each failure as JSON on its standard input, on one node",
     )
+    # argparse refuses an ambiguous abbreviation even among the script's own arguments.
+    add("--h", action="help", help=argparse.SUPPRESS)
     return parser
 
 

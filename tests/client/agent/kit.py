@@ -145,8 +145,9 @@ class Cluster:
         """The environment, pid and first step of each worker so far, once there are so many."""
 
         def read():
-            path = self.folder / "starts"
+            path, may_start = self.folder / "starts", any(node.is_running for node in self.nodes)
             lines = path.read_text().split("\n")[:-1] if path.exists() else []
+            assert may_start or len(lines) >= count, "all nodes have exited"
             return len(lines) >= count and list(map(json.loads, lines))
 
         return wait_until(read, what=f"{count} workers to start")

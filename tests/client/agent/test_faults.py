@@ -6,7 +6,7 @@ import pytest
 
 from tests.client.agent.kit import TORCHRUN, are_gone
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 SCRIPTS = [
     "train.py",
@@ -17,6 +17,7 @@ SCRIPTS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_one_node_needs_nothing_else_and_outlives_each_fault_of_a_worker(cluster, script):
     cluster.script = script
@@ -109,6 +110,7 @@ def test_the_same_exception_twice_ends_the_job_with_that_as_its_last_words(clust
     assert last_words.endswith("in misbehave: ValueError: a bad batch")
 
 
+@pytest.mark.long
 def test_under_attempts_only_the_worker_at_fault_is_replaced(cluster, server):
     cluster.script = "with_attempts.py"
     flags = ("--nnodes", 2, "--hang-timeout", 6, "--max-restarts", 5)

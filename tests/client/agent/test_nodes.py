@@ -2,12 +2,17 @@
 
 import json
 import signal
+import socket
+import sys
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from tests.client.agent.kit import SCRIPTS, TORCHRUN, are_gone
 from tests.support.etcd import EtcdCluster
+from tests.support.ports import free_port
 from tests.support.replicas import Replicas
 from tests.support.waiting import wait_until
 
@@ -19,6 +24,33 @@ def by_rank(starts):
 def signal_of(cluster, start):
     path = cluster.folder / f"signal-{start['pid']}"
     return path.read_text() if path.exists() else None
+
+
+@contextmanager
+def path_to(address):
+    """Gives another address of a server, whose connections are cut as the block ends."""
+    host, _, port = address.rpartition(":")
+    sockets = [listener := socket.create_server(("127.0.0.1", 0))]
+
+    def carry(source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+
+    def accept():
+        with suppress(OSError):
+            while ends := (listener.accept()[0], socket.create_connection((host, port))):
+                sockets.extend(ends)
+                for way in (ends, ends[::-1]):
+                    threading.Thread(target=carry, args=way, daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    try:
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        for end in sockets:
+            with end, suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_node_that_fails_its_check_is_kept_out_and_each_failure_is_reported(idle_cluster, server):
@@ -116,6 +148,20 @@ def test_a_restart_waits_for_the_coordinator_but_the_finish_does_not(idle_cluste
 
 
 @pytest.mark.slow
+def test_a_node_that_only_the_coordinator_misses_is_left_alone(idle_cluster, server):
+    cluster = idle_cluster
+    with path_to(server.address) as address:
+        cut_off = cluster.start("a", "--nnodes", 2, MESHKEEPER_ADDRESS=address)
+        cluster.start("b", "--nnodes", 2)
+        cluster.starts(2)
+        cluster.start("c", "--nnodes", 2).says("as a spare")
+    cut_off.says("can't reach its coordinator")
+    cluster.finish()
+    assert [node.status() for node in cluster.nodes] == [0, 0, 0]
+    assert len(cluster.starts(2)) == 2
+
+
+@pytest.mark.slow
 def test_a_failure_at_a_failover_leads_to_one_restart(idle_cluster, tmp_path):
     cluster = idle_cluster
     with EtcdCluster(tmp_path) as etcd, Replicas(tmp_path, etcd.url(), count=2) as replicas:
@@ -159,3 +205,23 @@ def test_another_launch_of_the_same_name_is_refused_or_waits_its_turn(idle_clust
     cluster.finish()
     assert (first.status(), queued.status()) == (0, 0)
     assert [start["TORCHELASTIC_RESTART_COUNT"] for start in cluster.starts(2)] == ["0", "0"]
+
+
+@pytest.mark.slow
+def test_accelerate_launch_gets_a_spare(idle_cluster, server):
+    pytest.importorskip("accelerate")
+    cluster, launcher = idle_cluster, (sys.executable, "-m", "accelerate.commands.launch")
+    flags = ["--multi_gpu", "--num_processes=2", "--num_machines=2", "--rdzv_backend=meshkeeper"]
+    flags += [
+        "--machine_rank=0",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={free_port()}",
+    ]
+    for name in "abc":
+        cluster.start(name, *flags, launcher=launcher, MESHKEEPER_JOB="job")
+    lost = cluster.node_of(by_rank(cluster.starts(2))[0])
+    lost.kill()
+    starts = cluster.starts(4)[2:]
+    cluster.finish()
+    assert [cluster.node_of(start).status() for start in starts] == [0, 0]
+    assert [start["RANK"] for start in by_rank(starts)] == ["0", "1"]

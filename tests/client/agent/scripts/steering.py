@@ -29,9 +29,12 @@ def misbehave(when="fault"):
     planted = folder / f"{when}-{os.environ['RANK']}"
     if not planted.exists():
         return
-    if (fault := planted.read_text()) != "always raise":
+    if (fault := planted.read_text()) not in ("always raise", "pause"):
         planted.unlink()
-    if fault == "kill":
+    if fault == "pause":
+        while planted.exists():
+            time.sleep(0.05)
+    elif fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     elif fault == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)

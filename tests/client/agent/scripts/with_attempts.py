@@ -9,7 +9,7 @@ from meshkeeper import MeshClient
 with MeshClient(device="cpu", join=False) as client:
     for attempt in client.attempts():
         with attempt:
-            mesh = client.get_mesh("mesh", (-1,), ("dp",))
+            mesh = client.get_mesh("job", (-1,), ("dp",))
             state = attempt.restore(mesh, replicated="dp") or {"step": 0, "weight": torch.zeros(4)}
             step, weight, rank = state["step"], state["weight"], dist.get_rank()
             steering.note_start(step)
