@@ -145,9 +145,8 @@ release-cycles: $(READY) ## Get and release a mesh 1,000 times, and look for lea
 test-deploy: $(READY) deploy-tools etcd .tools/kubernetes/bin/kube-apiserver ## The chart, against a real API server
 	$(PYTEST) tests/deploy/*_checks.py $(ARGS)
 
-test-operator-schemas: $(READY) etcd .tools/kubernetes/bin/kube-apiserver ## Three examples, against their CRDs in OPERATORS
-	@test -d '$(OPERATORS)' || { echo 'Set OPERATORS to the path of a folder with checkouts of' \
-		'kubeflow/trainer, kubernetes-sigs/jobset and kubernetes-sigs/lws.'; exit 1; }
+test-operator-schemas: $(READY) etcd .tools/kubernetes/bin/kube-apiserver ## The TrainJob example, against its CRDs in OPERATORS
+	@test -d '$(OPERATORS)' || { echo 'Set OPERATORS to a checkout of kubeflow/trainer.'; exit 1; }
 	OPERATORS='$(OPERATORS)' $(PYTEST) tests/deploy/operator_schemas.py $(ARGS)
 
 OLDEST_TORCH ?= torch==2.9.1
