@@ -235,6 +235,9 @@ bench-failover: $(READY) etcd ## The time from a leader's end to the next one's 
 bench-recovery: $(READY) ## The time from a worker's death to the next step
 	$(BIN)/python -m benchmarks.recovery $(ARGS)
 
+bench-launch: $(READY) ## The time from a kill or a hang to a Trainer's next step, beside torchrun
+	$(BIN)/python -m benchmarks.launch $(ARGS)
+
 # torchft gets an environment of its own, with the OpenTelemetry release that it was made for.
 TORCHFT := torchft==0.2.0 numpy $(foreach part,api sdk exporter-otlp-proto-http,opentelemetry-$(part)==1.39.0)
 
