@@ -19,7 +19,7 @@ import pytest
 from meshkeeper_proto.limits import MAX_SHARED_WORLD_SIZE
 from tests.support.programs import require
 
-from . import commits, costly, hang, neighbour, plot, restarts, scale
+from . import commits, costly, goodput, hang, neighbour, plot, restarts, scale
 from .processes import BenchmarkError
 from .results import Row, table
 from .script import SMALLEST_WORLD, Wiring
@@ -101,6 +101,10 @@ def _hang(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         yield from hang.measure(folder, size, args.wiring, args.repeats or 1)
 
 
+def _goodput(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    yield from goodput.measure(folder, min(*args.sizes, 1000), args.repeats or 200)
+
+
 PARTS = {
     "meshes": _meshes,
     "one-rank": _one_rank,
@@ -115,6 +119,7 @@ PARTS = {
     "costly": _costly,
     "restarts": _restarts,
     "hang": _hang,
+    "goodput": _goodput,
 }
 
 

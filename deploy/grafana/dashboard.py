@@ -299,6 +299,25 @@ ROWS: dict[str, list[Any]] = {
         .unit("s")
         .axis_soft_max(10),
     ],
+    "Goodput and hosts": [
+        graph(
+            "Goodput",
+            "The useful share of a job's time. `meshkeeper goodput JOB` names hosts and lines.",
+            {"{{training_job}}": gauge("goodput")},
+        )
+        .unit("percentunit")
+        .max(1),
+        graph(
+            "Time lost, by cause",
+            "Since each job first ran.",
+            {"{{training_job}} {{cause}}": f"{gauge('lost_seconds', 'training_job, cause')} > 0"},
+        ).unit("s"),
+        counts(
+            "Faults by host",
+            "The ten worst hosts, over all jobs. `meshkeeper describe host NAME` lists the faults.",
+            {"{{host}}": "topk(10, max by (host) (meshkeeper_host_faults) > 0)"},
+        ).no_value("No faults"),
+    ],
     "Elastic jobs": [
         counts(
             "Spares",
@@ -355,7 +374,7 @@ ROWS: dict[str, list[Any]] = {
         .show_points(style.VisibilityMode.AUTO),
         graph(
             "Store commit latency",
-            "The store is written only for new definitions, tags, generations and pins.",
+            "Definitions, tags, generations, events, and one heartbeat for all jobs.",
             {
                 "median": quantile(0.5, "store_commit_seconds"),
                 "99th percentile": quantile(0.99, "store_commit_seconds"),

@@ -39,3 +39,9 @@ MAX_QUERY_BYTES = 64 << 10
 MAX_ARCHIVE_BYTES = 1 << 30
 # The coordinator answers a node's call after this long, even if it has nothing new to say.
 ATTEND_SECONDS = 30.0
+# A job's account of its time is cut to these, however long it runs.
+MAX_STRETCHES = 64
+MAX_LOSSES = 32
+MAX_FAULTY_HOSTS = 128
+MAX_FAULTS_KEPT = 3
+MAX_CORDONS = 16_384

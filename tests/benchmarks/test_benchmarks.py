@@ -68,6 +68,13 @@ def test_a_hang_among_simulated_ranks(tmp_path):
     assert "From one stuck rank among 256 simulated ranks to its verdict" in works
 
 
+@pytest.mark.long
+def test_a_month_of_failures(tmp_path):
+    assert "goodput after a month of 256 jobs" in run(
+        tmp_path, "--parts", "goodput", "--sizes", "256"
+    )
+
+
 @pytest.mark.slow
 def test_what_must_not_burden_a_coordinator(tmp_path):
     parts = "costly", "restarts"

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+import socket
 import subprocess
 import sys
 import urllib.parse
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -182,6 +184,9 @@ def test_every_query_of_the_dashboard_answers_for_real_jobs(namespace, services,
         "Nodes and spare nodes": {"a seated": 0, "a spare": 0, "b seated": 0, "b spare": 0},
         "Restarts of all workers": {"a": 0, "b": 0},
         "Time waiting for nodes": {"a": 0, "b": 0},
+        "Goodput": {"a": 0, "b": 0},
+        "Time lost, by cause": ANY,
+        "Faults by host": {socket.gethostname(): 1},
         "Spares": {"a": 0, "b": 0},
         "Ranks dropped": {"a": 0, "b": 0},
         "Spares used, resizes and evictions": {
@@ -197,6 +202,7 @@ def test_every_query_of_the_dashboard_answers_for_real_jobs(namespace, services,
         "CPU": {instance: some},
     }
     assert stack.panels(".+") == expected
+    assert stack.panels("a")["Time lost, by cause"]["a unknown"] == some
     assert not [
         legend
         for panel in stack.panels("b").values()

@@ -5,6 +5,7 @@ from meshkeeper_server.core.state import Timing
 from meshkeeper_server.leader import records
 from meshkeeper_server.leader.gate import CommitGate
 from tests.simulation.plans import JOB
+from tests.support.accounts import check_writes
 
 _TICK_SECONDS = 0.5
 
@@ -94,6 +95,7 @@ class Leader:
     def _flush(self):
         for job, effects in self.core.take_effects().items():
             self.world.referee.on_effects(effects)
+            check_writes(effects.writes, self.world.clock.now)
             self._gate.submit(job, effects.writes, effects.sends)
         if self._gate.has_writes and not self._committing:
             self._committing = True

@@ -114,7 +114,7 @@ class Attempt:
         """
         with self._call("commit"):
             copies = self._copies
-            label = Label(copies.newest.count + 1, self._generation())
+            label = copies.next_label(self._generation())
             try:
                 counts = self._vote_on(state, label, after)
             except MeshkeeperError:
@@ -161,6 +161,9 @@ class Attempt:
                 state = restoration.run(replicas, self._positions(target))
             self._target, self._replicas, self._checked = target, replicas, set()
             copies.can_merge = merge is not None
+            if state is not None and (age := copies.age) is not None:
+                with self._membership.driver.changing() as session:
+                    session.note_restored(age)
             return state
 
     def _vote_on(self, state: object, label: Label, save: Future[Any] | None) -> bool:

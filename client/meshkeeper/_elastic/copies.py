@@ -8,6 +8,7 @@ from the vote, or else from its peers at the start of the next attempt.
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field, replace
 
 from . import entries
@@ -89,11 +90,25 @@ class Copies:
         self.can_merge = False
         """Whether the last `restore` was passed a `merge`."""
         self._unused: list[HostBuffer] = []
+        self._made_at: dict[Label, float] = {}
 
     @property
     def forbids_growth(self) -> bool:
         """Whether the newest commit could not be restored at another size."""
         return bool(self.differing) and not self.can_merge
+
+    @property
+    def age(self) -> float | None:
+        """The seconds since this worker made the newest commit. None if it had no part in that."""
+        made_at = self._made_at.get(self.newest)
+        return None if made_at is None else time.monotonic() - made_at
+
+    def next_label(self, generation: int) -> Label:
+        """For a commit that begins now."""
+        label = Label(self.newest.count + 1, generation)
+        self._made_at = {known: at for known, at in self._made_at.items() if known == self.newest}
+        self._made_at[label] = time.monotonic()
+        return label
 
     def take_buffer(self, size: int) -> HostBuffer:
         """One that no copy is using."""

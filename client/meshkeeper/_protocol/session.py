@@ -307,6 +307,10 @@ class Session:
         self.on_probation, self._built_size = False, self.claim.world_size
         self.amend(committed=True)
 
+    def note_restored(self, age: float) -> None:
+        """So that the work of the last `age` seconds counts as redone. The news may be lost."""
+        self._send(m.Report(restored_age=age))
+
     @property
     def is_growing(self) -> bool:
         """Whether the job has grown and not committed since, so that a failure only undoes that."""

@@ -11,7 +11,19 @@ from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
 from meshkeeper_proto.model.text import quoted
 from meshkeeper_proto.release import RELEASE
 
-from .commands import archive, changes, completion, describe, diagnose, events, get, launch, local
+from .commands import (
+    archive,
+    changes,
+    completion,
+    describe,
+    diagnose,
+    events,
+    get,
+    goodput,
+    hosts,
+    launch,
+    local,
+)
 from .coordinator import DEFAULT_TIMEOUT
 from .demo import main as demo
 from .output import listing
@@ -51,6 +63,10 @@ def parse(words: list[str]) -> argparse.Namespace:
     completion.answer_the_shell(parser)
     defaults = argparse.Namespace(address=None, timeout=None, output=None, watch=None, command=None)
     args = parser.parse_args(words, defaults)
+    if args.command is describe.describe and args.host is not None:
+        if args.name != "host":
+            parser.error("describe takes one name, or `host NAME`")
+        args.command = hosts.describe_host
     if args.command is None:
         parser.exit(2, parser.format_help())
     if args.command is local.local:
@@ -83,10 +99,12 @@ def _add_operator_commands(commands: Any) -> None:
         name = one.add_argument("name", nargs="?", metavar=metavar, help=only)
         completion.offer(name, kind if is_template else "jobs")
 
-    purpose = "draw a mesh as a grid, or show who waits for whom in a job"
+    purpose = "draw a mesh, show who waits for whom in a job, or show a host's faults"
     show = _add_output(add(commands, "describe", purpose, describe.describe))
-    name = show.add_argument("name", metavar="NAME", help="JOB or JOB/NAME")
+    name = show.add_argument("name", metavar="NAME", help="JOB, JOB/NAME, or the word `host`")
     completion.offer(name, "jobs", "meshes")
+    host = show.add_argument("host", nargs="?", metavar="HOST", help="after `host`: its name")
+    completion.offer(host, "hosts")
 
     ui.add_arguments(add(commands, "ui", "serve a read-only page about the jobs", ui.ui))
 
@@ -97,6 +115,15 @@ def _add_operator_commands(commands: Any) -> None:
     timeline = _add_output(add(commands, "events", "show a job's timeline", events.events))
     _add_job(timeline)
     timeline.add_argument("--follow", action="store_true", help="keep printing new events")
+
+    _add_job(_add_output(add(commands, "goodput", "say where a job's time went", goodput.goodput)))
+
+    for verb, purpose, command in (
+        ("cordon", "give a host no more seats in any job", hosts.cordon),
+        ("uncordon", "let a host have seats again", hosts.uncordon),
+    ):
+        host = add(commands, verb, purpose, command).add_argument("host", metavar="HOST")
+        completion.offer(host, "hosts")
 
     evict = add(commands, "evict", "make a rank of a running job count as lost", changes.evict)
     _add_job(evict)

@@ -45,6 +45,13 @@ def check_job_name(name: object) -> str:
     return text
 
 
+def check_host_name(name: object) -> str:
+    """Users name their hosts freely."""
+    if not (text := check_label("the host's name", name)):
+        raise InvalidMeshError("the host's name is empty")
+    return text
+
+
 def check_link_name(name: object) -> str:
     return _check_simple_name("link", name)
 

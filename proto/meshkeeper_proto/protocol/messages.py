@@ -106,6 +106,8 @@ class Report:
     standing: bool = False
     """Whether the worker has built its default group."""
     hits: int = 0
+    restored_age: float | None = None
+    """It has just restored a commit that it made so many seconds ago."""
 
 
 @value

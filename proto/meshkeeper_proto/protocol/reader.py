@@ -196,7 +196,9 @@ class WorkerReader:
             states = self._read_each(groups, self._recent_states, self._read_states)
         except _UnknownPhase:  # Of a newer release. It says nothing that this one could use.
             states = tuple(self._read_states([state for state in groups if state.phase in _PHASES]))
-        return m.Report(states, report.standing, report.hits)
+        is_restored = report.HasField("restored_age")
+        age = progress.check_seconds(report.restored_age) if is_restored else None
+        return m.Report(states, report.standing, report.hits, age)
 
     def _read_states(self, states: list[pb.GroupState]) -> Iterable[m.GroupState]:
         if not all(state.phase in _PHASES for state in states):

@@ -87,6 +87,8 @@ def _read_origin(origin: pb.Origin) -> m.Origin | None:
 
 def _write_report(report: m.Report, out: pb.Report) -> None:
     out.standing, out.hits = report.standing, report.hits
+    if report.restored_age is not None:
+        out.restored_age = report.restored_age
     for state in report.groups:
         group = out.groups.add(
             identity=codec.write_identity(state.identity),

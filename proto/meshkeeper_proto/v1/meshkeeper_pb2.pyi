@@ -879,10 +879,13 @@ class Report(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     STANDING_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
+    RESTORED_AGE_FIELD_NUMBER: builtins.int
     standing: builtins.bool
     """The worker's default group stands."""
     hits: builtins.int
     """Counted since the last report."""
+    restored_age: builtins.float
+    """The worker has just restored a commit of attempts() that it made so many seconds ago."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupState]: ...
     def __init__(
@@ -891,8 +894,11 @@ class Report(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___GroupState] | None = ...,
         standing: builtins.bool = ...,
         hits: builtins.int = ...,
+        restored_age: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["groups", b"groups", "hits", b"hits", "standing", b"standing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_restored_age", b"_restored_age", "restored_age", b"restored_age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_restored_age", b"_restored_age", "groups", b"groups", "hits", b"hits", "restored_age", b"restored_age", "standing", b"standing"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_restored_age", b"_restored_age"]) -> typing.Literal["restored_age"] | None: ...
 
 global___Report = Report
 
@@ -2596,6 +2602,10 @@ class TimelineEntry(google.protobuf.message.Message):
     LAST_AT_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     USER_FRAME_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    DURATION_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     at: builtins.float
     """Seconds since the Unix epoch."""
     kind: builtins.str
@@ -2608,6 +2618,13 @@ class TimelineEntry(google.protobuf.message.Message):
     last_at: builtins.float
     user_frame: builtins.str
     """As in Culprit."""
+    host: builtins.str
+    """Where it began, if that is known. The site is "FILE:LINE in FUNCTION"."""
+    site: builtins.str
+    duration: builtins.float
+    """Seconds: of a wait so far, or for which the job had not trained when a generation began."""
+    source: builtins.str
+    """Of "restored": "memory" or "storage"."""
     @property
     def ranks(self) -> global___RankList:
         """Unset if it is about no rank."""
@@ -2628,9 +2645,14 @@ class TimelineEntry(google.protobuf.message.Message):
         last_at: builtins.float = ...,
         stack: collections.abc.Iterable[builtins.str] | None = ...,
         user_frame: builtins.str = ...,
+        host: builtins.str = ...,
+        site: builtins.str = ...,
+        duration: builtins.float | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["at", b"at", "count", b"count", "kind", b"kind", "last_at", b"last_at", "ranks", b"ranks", "serial", b"serial", "stack", b"stack", "text", b"text", "user_frame", b"user_frame"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration", b"_duration", "duration", b"duration", "ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration", b"_duration", "at", b"at", "count", b"count", "duration", b"duration", "host", b"host", "kind", b"kind", "last_at", b"last_at", "ranks", b"ranks", "serial", b"serial", "site", b"site", "source", b"source", "stack", b"stack", "text", b"text", "user_frame", b"user_frame"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_duration", b"_duration"]) -> typing.Literal["duration"] | None: ...
 
 global___TimelineEntry = TimelineEntry
 

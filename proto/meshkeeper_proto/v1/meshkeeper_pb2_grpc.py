@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from meshkeeper_proto.v1 import goodput_pb2 as meshkeeper__proto_dot_v1_dot_goodput__pb2
 from meshkeeper_proto.v1 import meshkeeper_pb2 as meshkeeper__proto_dot_v1_dot_meshkeeper__pb2
 from meshkeeper_proto.v1 import nodes_pb2 as meshkeeper__proto_dot_v1_dot_nodes__pb2
 
@@ -99,6 +100,26 @@ class CoordinatorStub(object):
                 '/meshkeeper.v1.Coordinator/GetTimeline',
                 request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
                 response_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.Timeline.FromString,
+                _registered_method=True)
+        self.GetGoodput = channel.unary_unary(
+                '/meshkeeper.v1.Coordinator/GetGoodput',
+                request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.Goodput.FromString,
+                _registered_method=True)
+        self.ListHosts = channel.unary_stream(
+                '/meshkeeper.v1.Coordinator/ListHosts',
+                request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.ListRequest.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostPage.FromString,
+                _registered_method=True)
+        self.DescribeHost = channel.unary_unary(
+                '/meshkeeper.v1.Coordinator/DescribeHost',
+                request_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.FromString,
+                _registered_method=True)
+        self.Cordon = channel.unary_unary(
+                '/meshkeeper.v1.Coordinator/Cordon',
+                request_serializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.CordonRequest.SerializeToString,
+                response_deserializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.FromString,
                 _registered_method=True)
         self.DeleteMesh = channel.unary_unary(
                 '/meshkeeper.v1.Coordinator/DeleteMesh',
@@ -225,6 +246,33 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetGoodput(self, request, context):
+        """Where a job's time went.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListHosts(self, request, context):
+        """The hosts that the caller's jobs have used, the worst first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeHost(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cordon(self, request, context):
+        """Keeps a host out of every job's seats from now on, or lets it back in. For operators only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteMesh(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -338,6 +386,26 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.GetTimeline,
                     request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.FromString,
                     response_serializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.Timeline.SerializeToString,
+            ),
+            'GetGoodput': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGoodput,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.Goodput.SerializeToString,
+            ),
+            'ListHosts': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListHosts,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.ListRequest.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostPage.SerializeToString,
+            ),
+            'DescribeHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeHost,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.SerializeToString,
+            ),
+            'Cordon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cordon,
+                    request_deserializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.CordonRequest.FromString,
+                    response_serializer=meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.SerializeToString,
             ),
             'DeleteMesh': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteMesh,
@@ -726,6 +794,114 @@ class Coordinator(object):
             '/meshkeeper.v1.Coordinator/GetTimeline',
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
             meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.Timeline.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGoodput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/GetGoodput',
+            meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_goodput__pb2.Goodput.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListHosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/ListHosts',
+            meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.ListRequest.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_goodput__pb2.HostPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/DescribeHost',
+            meshkeeper__proto_dot_v1_dot_meshkeeper__pb2.NameRequest.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cordon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/meshkeeper.v1.Coordinator/Cordon',
+            meshkeeper__proto_dot_v1_dot_goodput__pb2.CordonRequest.SerializeToString,
+            meshkeeper__proto_dot_v1_dot_goodput__pb2.HostSummary.FromString,
             options,
             channel_credentials,
             insecure,

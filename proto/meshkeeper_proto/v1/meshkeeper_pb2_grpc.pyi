@@ -11,6 +11,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import meshkeeper_proto.v1.goodput_pb2
 import meshkeeper_proto.v1.meshkeeper_pb2
 import meshkeeper_proto.v1.nodes_pb2
 import typing
@@ -95,6 +96,29 @@ class CoordinatorStub:
         meshkeeper_proto.v1.meshkeeper_pb2.Timeline,
     ]
     """A job's timeline, oldest first."""
+
+    GetGoodput: grpc.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        meshkeeper_proto.v1.goodput_pb2.Goodput,
+    ]
+    """Where a job's time went."""
+
+    ListHosts: grpc.UnaryStreamMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.ListRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostPage,
+    ]
+    """The hosts that the caller's jobs have used, the worst first."""
+
+    DescribeHost: grpc.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostSummary,
+    ]
+
+    Cordon: grpc.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.goodput_pb2.CordonRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostSummary,
+    ]
+    """Keeps a host out of every job's seats from now on, or lets it back in. For operators only."""
 
     DeleteMesh: grpc.UnaryUnaryMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
@@ -207,6 +231,29 @@ class CoordinatorAsyncStub:
         meshkeeper_proto.v1.meshkeeper_pb2.Timeline,
     ]
     """A job's timeline, oldest first."""
+
+    GetGoodput: grpc.aio.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        meshkeeper_proto.v1.goodput_pb2.Goodput,
+    ]
+    """Where a job's time went."""
+
+    ListHosts: grpc.aio.UnaryStreamMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.ListRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostPage,
+    ]
+    """The hosts that the caller's jobs have used, the worst first."""
+
+    DescribeHost: grpc.aio.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostSummary,
+    ]
+
+    Cordon: grpc.aio.UnaryUnaryMultiCallable[
+        meshkeeper_proto.v1.goodput_pb2.CordonRequest,
+        meshkeeper_proto.v1.goodput_pb2.HostSummary,
+    ]
+    """Keeps a host out of every job's seats from now on, or lets it back in. For operators only."""
 
     DeleteMesh: grpc.aio.UnaryUnaryMultiCallable[
         meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
@@ -345,6 +392,37 @@ class CoordinatorServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[meshkeeper_proto.v1.meshkeeper_pb2.Timeline, collections.abc.Awaitable[meshkeeper_proto.v1.meshkeeper_pb2.Timeline]]:
         """A job's timeline, oldest first."""
+
+    @abc.abstractmethod
+    def GetGoodput(
+        self,
+        request: meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshkeeper_proto.v1.goodput_pb2.Goodput, collections.abc.Awaitable[meshkeeper_proto.v1.goodput_pb2.Goodput]]:
+        """Where a job's time went."""
+
+    @abc.abstractmethod
+    def ListHosts(
+        self,
+        request: meshkeeper_proto.v1.meshkeeper_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[meshkeeper_proto.v1.goodput_pb2.HostPage], collections.abc.AsyncIterator[meshkeeper_proto.v1.goodput_pb2.HostPage]]:
+        """The hosts that the caller's jobs have used, the worst first."""
+
+    @abc.abstractmethod
+    def DescribeHost(
+        self,
+        request: meshkeeper_proto.v1.meshkeeper_pb2.NameRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshkeeper_proto.v1.goodput_pb2.HostSummary, collections.abc.Awaitable[meshkeeper_proto.v1.goodput_pb2.HostSummary]]: ...
+
+    @abc.abstractmethod
+    def Cordon(
+        self,
+        request: meshkeeper_proto.v1.goodput_pb2.CordonRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[meshkeeper_proto.v1.goodput_pb2.HostSummary, collections.abc.Awaitable[meshkeeper_proto.v1.goodput_pb2.HostSummary]]:
+        """Keeps a host out of every job's seats from now on, or lets it back in. For operators only."""
 
     @abc.abstractmethod
     def DeleteMesh(

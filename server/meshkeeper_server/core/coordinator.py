@@ -11,17 +11,22 @@ from meshkeeper_proto.model.mesh import Mesh, MeshVersion, Template
 from meshkeeper_proto.model.text import job_of
 from meshkeeper_proto.protocol import messages as m
 from meshkeeper_proto.protocol.links import LinkState
+from meshkeeper_proto.v1.goodput_pb2 import Goodput
 from meshkeeper_proto.v1.nodes_pb2 import NodeState, NodeSummary, Orders
 
 from . import review
 from .catalog import definitions, names
 from .catalog.quotas import Ledger
 from .catalog.templates import Templates
-from .durable import TEMPLATES, DropJob, DropMesh, JobRecord, Write
+from .durable import CLUSTER, TEMPLATES, DropJob, DropMesh, JobRecord, Write
 from .facts.diagnosis import Diagnosis
 from .facts.link_status import LinkStatus
 from .garbage import drop_frames
+from .goodput import account
+from .goodput.bookkeepers import Bookkeepers
+from .goodput.host_summaries import HostView
 from .groups import deadlock, grants, waits
+from .hosts import Hosts
 from .links.board import LinkBoard, forget_links_of
 from .links.state import Directory
 from .membership import eviction, joining, lobby_waits, presence, suspects
@@ -53,12 +58,17 @@ class Coordinator:
         self.links = LinkBoard()
         self._watches = Watches(self.links, self.directory)
         self.templates = Templates()
+        self.hosts = Hosts()
+        self._bookkeepers = Bookkeepers(self._watches, self.hosts)
         self._ledger = Ledger(self.records, self.active)
         self._suggestions: dict[object, list[str]] = {}
         self._timing = timing
         self._last_tick, self._patient_until = now, 0.0
         for record in records:
             self.restore(record, now)
+        for name, record in self.records.items():
+            if record.account and record.account.is_open:
+                self._bookkeepers.take_over(self._job(name, now))
 
     # ---- Workers
 
@@ -94,7 +104,11 @@ class Coordinator:
         """Call this several times a second. Jobs that are `behind` have unread messages."""
         if now - self._last_tick > _STALL_SECONDS:  # Nobody could have reconnected meanwhile.
             self._patient_until = now + self._timing.reconnect_grace
+        if now - self._last_tick > self._timing.reconnect_grace:
+            for name in self.active:
+                self._bookkeepers.of(self._job(name, now)).note_unseen(self._last_tick)
         self._last_tick = now
+        self._bookkeepers.on_tick(now)
         for job in list(self.active.values()):
             self._tick(job, now, job.name in behind)
         self._suggestions = {}
@@ -119,15 +133,20 @@ class Coordinator:
         effects: dict[str, Effects] = {}
         if writes := self.templates.take_writes():
             effects[TEMPLATES] = Effects(writes)
+        if writes := self.hosts.take_writes():
+            effects[CLUSTER] = Effects(writes)
         for job in list(self._touched.values()):
             if rounds.is_due(job):  # First, so that it sees a generation that is about to end.
                 self._run_rule(job, rounds.review, self._watches.last_operation_at(job))
         for job in list(self._touched.values()):
             if review.is_due(job):
                 self._run_rule(job, review.review)
-        for name, job in self._touched.items():
+        for job in list(self._touched.values()):
             if job.journal:
                 job.effects.events = job.journal.take(job.now, held_too=not job.in_use)
+            self._run_rule(job, self._bookkeepers.update)
+        for name, job in self._touched.items():
+            if job.effects.events:
                 timeline.enter(job, job.effects.events)
             due = job.effects
             if due.writes or due.sends or due.events or due.has_orders or due.bug:
@@ -142,9 +161,12 @@ class Coordinator:
         if record.name == TEMPLATES:
             self.templates.record = record
             return streams
-        job = Job(record, self._timing, now)
+        if record.name == CLUSTER:
+            self.hosts.record = record
+            return streams
+        job = self._new_job(record, now)
         if old := self.find(record.name):
-            job.history = old.history
+            job.history, job.scope = old.history, old.scope
             job.nodes.by_id, job.nodes.since = old.nodes.by_id, now  # Their calls are still open.
             streams.update(stream for stream, _, _ in old.effects.sends)
             for worker in [
@@ -163,6 +185,7 @@ class Coordinator:
         elif record.activity:
             self.records[record.name] = record
             self._ledger.note(job)
+            self.hosts.note(record)
         return streams
 
     def add_to(self, name: str, writes: Iterable[Write], now: float) -> None:
@@ -199,8 +222,11 @@ class Coordinator:
 
     # ---- Nodes
 
-    def on_node_call(self, state: NodeState, quota: Quota | None, now: float) -> Node:
+    def on_node_call(
+        self, state: NodeState, quota: Quota | None, now: float, scope: Container[str] | None = None
+    ) -> Node:
         job = self._job(state.job, now)
+        job.scope = scope
         launch = job.record.launch
         if quota and not (launch and launch.round.launch == state.round.launch):
             self._ledger.admit_ranks(quota, job, state.terms.max_nodes * state.workers)
@@ -240,7 +266,7 @@ class Coordinator:
         job = self.find(name)
         if job is None and name not in self.records:
             raise errors.no_such_job(name, self._nearest("job", name, scope, self._visible(scope)))
-        job = job or Job(self.records[name], self._timing, now)
+        job = job or self._new_job(self.records[name], now)
         job.now = now
         return job
 
@@ -324,9 +350,21 @@ class Coordinator:
         self.view(name, now, scope)
         return eviction.evict(self._job(name, now), rank, generation)
 
+    def goodput(self, name: str, now: float, scope: Container[str] | None = None) -> Goodput:
+        return account.as_of(self.view(name, now, scope).record.account, now).report()
+
+    def view_hosts(self, now: float, scope: Container[str] | None = None) -> HostView:
+        return HostView(self.hosts, self.records, self.active, scope, now)
+
+    def cordon(self, host: str, is_cordoned: bool, now: float) -> None:
+        self.hosts.set_cordon(host, is_cordoned, now)
+        for job in self.active.values():  # One of them may have been waiting for the host.
+            job.unreviewed = job.nodes.has_news = True
+
     # ---- Routing
 
     def _on_hello(self, job: Job, stream: Stream, worker_id: int, hello: m.Hello) -> None:
+        job.scope = stream.scope
         worker = presence.on_hello(job, stream, worker_id, hello)
         if (attached := stream.workers.get(worker_id)) and attached.epoch == hello.epoch:
             attached.watched, attached.changed_at = hello.watched, job.now
@@ -374,6 +412,8 @@ class Coordinator:
             suspects.on_confirm(job, generation, message)
         elif isinstance(message, m.Report):
             presence.on_report(job, generation, worker, message)
+            if message.restored_age is not None:
+                self._bookkeepers.of(job).note_restored(job.now - message.restored_age)
         elif isinstance(message, m.MeshRequest):
             if not (message.definition or message.template) or job_of(message.name) != job.name:
                 self._mesh_for(job, worker, message.name)
@@ -383,17 +423,19 @@ class Coordinator:
         """Find or make the job that an event changes, and note that it will have effects."""
         job = self._touched.get(name)
         if job is None:
-            job = self.find(name) or Job(
-                self.records.get(name) or JobRecord(name), self._timing, now
-            )
+            job = self.find(name) or self._new_job(self.records.get(name) or JobRecord(name), now)
             self._touched[name] = job
         job.now = now
         return job
+
+    def _new_job(self, record: JobRecord, now: float) -> Job:
+        return Job(record, self._timing, now, self.hosts)
 
     def _update_indexes(self, job: Job) -> None:
         """List a changed job as stored, active or idle, and count it in the quotas."""
         name = job.name
         self._ledger.note(job)
+        self.hosts.note(job.record)
         if job.record.activity:
             self.records[name] = job.record
         else:

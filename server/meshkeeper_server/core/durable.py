@@ -12,6 +12,7 @@ from meshkeeper_proto.model.link import LinkDefinition
 from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.protocol.messages import Origin
+from meshkeeper_proto.v1.goodput_pb2 import StoredAccount
 from meshkeeper_proto.v1.stored_pb2 import StoredLaunch
 
 
@@ -55,6 +56,10 @@ class Roster:
     @cached_property
     def stored_size(self) -> int:
         return 100 + 13 * len(self.workers) + sum(map(len, self.hosts))
+
+    @cached_property
+    def distinct_hosts(self) -> frozenset[str]:
+        return frozenset(self.hosts)
 
     # Each spare's Hello looks its id up, and a search of the lists would grow with the job.
 
@@ -109,6 +114,10 @@ class Entry:
     user_frame: str = ""
     post_mortem: bytes = b""
     """An encoded `Diagnosis` of the API, in the entry for a run that ended badly or unseen."""
+    host: str = ""
+    site: str = ""
+    duration: float | None = None
+    source: str = ""
 
     @property
     def place(self) -> int:
@@ -130,6 +139,32 @@ class LinkRecord:
 class PutLaunch:
     launch: StoredLaunch
     """It is never changed once it has been written."""
+
+
+@dataclass(frozen=True, slots=True)
+class PutAccount:
+    account: StoredAccount
+    """It is never changed once it has been written."""
+
+
+CLUSTER = "_cluster"
+"""Cordons and the heartbeat are stored as the one record of this name, which no job can have."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Cordon:
+    host: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class DropCordon:
+    host: str
 
 
 TEMPLATES = "_templates"
@@ -166,10 +201,22 @@ class DropJob:
     pass
 
 
-Drop = DropMesh | DropTemplate | DropLink | DropPins | DropJob
-Put = Roster | Activity | PutMesh | PutTemplate | PutLaunch | Pin | Entry | LinkRecord
+Drop = DropMesh | DropTemplate | DropLink | DropCordon | DropPins | DropJob
+Put = (
+    Roster
+    | Activity
+    | PutMesh
+    | PutTemplate
+    | PutLaunch
+    | PutAccount
+    | Pin
+    | Entry
+    | LinkRecord
+    | Heartbeat
+    | Cordon
+)
 Write = Tag | Put | Drop
-Stored = Tag | MeshVersion | Roster | Entry | LinkRecord | StoredLaunch
+Stored = Tag | MeshVersion | Roster | Entry | LinkRecord | StoredLaunch | StoredAccount
 
 
 @dataclass(slots=True)
@@ -183,6 +230,8 @@ class JobRecord:
     """The job's links, by the keys of their definitions."""
     roster: Roster | None = None
     launch: StoredLaunch | None = None
+    account: StoredAccount | None = None
+    """None for a job that has not run since accounts were first kept."""
     activity: Activity | None = None
     """None while nothing is stored for the job."""
     timeline: dict[int, Entry] = field(default_factory=dict)
@@ -190,6 +239,9 @@ class JobRecord:
     newest_entry: Entry | None = None
     templates: dict[str, MeshVersion] = field(default_factory=dict)
     """Only the record named `TEMPLATES` has templates, and it has nothing else."""
+    cordons: dict[str, float] = field(default_factory=dict)
+    """Since when each host is cordoned. Only the record named `CLUSTER` has these."""
+    heartbeat_at: float = 0.0
     size: int = field(default=0, compare=False)
     """About how many bytes a job takes in the store."""
 
@@ -207,6 +259,15 @@ class JobRecord:
             case PutLaunch(launch):
                 self.size += size_of(launch) - size_of(self.launch)
                 self.launch = launch
+            case PutAccount(account):
+                self.size += size_of(account) - size_of(self.account)
+                self.account = account
+            case Heartbeat(at):
+                self.heartbeat_at = at
+            case Cordon(host, at):
+                self.cordons[host] = at
+            case DropCordon(host):
+                self.cordons.pop(host, None)
             case Activity():
                 self.activity = write
             case PutMesh(stored):
@@ -233,7 +294,7 @@ class JobRecord:
                 self.pins = {}
             case DropJob():
                 self.meshes, self.pins, self.tags, self.timeline, self.links = {}, {}, {}, {}, {}
-                self.roster = self.launch = self.activity = self.newest_entry = None
+                self.roster = self.launch = self.account = self.activity = self.newest_entry = None
                 self.size = 0
 
     def _put(self, table: dict[Any, Any], key: object, value: Stored) -> None:
@@ -253,10 +314,11 @@ def size_of(value: Stored | None) -> int:
             return size_of_mesh(value.mesh)
         case Roster():
             return value.stored_size
-        case StoredLaunch():
+        case StoredLaunch() | StoredAccount():
             return 40 + value.ByteSize()
         case Entry():
             parts = value.text, *value.stack, value.user_frame, value.post_mortem
+            parts += value.host, value.site
             return 60 + sum(map(len, parts)) + _size_of_ranks(value.ranks)
         case LinkRecord(definition):
             return 120 + sum(len(s.job) + _size_of_ranks(s.ranks) for s in definition.sides)

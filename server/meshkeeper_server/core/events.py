@@ -38,6 +38,8 @@ class EventKind(enum.Enum):
     MISMATCH = "mismatch"
     BLOCKED_BY_LOSS = "blocked_by_loss"
     RESUMED = "resumed"
+    RESTORED = "restored"
+    """After a restart, the workers have loaded a checkpoint."""
     LINKED = "linked"
     UNLINKED = "unlinked"
     """A link broke. One that is released makes no event."""
@@ -68,6 +70,14 @@ class Event:
     link: LinkChange | None = None
     post_mortem: PostMortem | None = None
     decision: Decision | None = None
+    source: str = ""
+    """With RESTORED: "memory" or "storage"."""
+    saved_at: float | None = None
+    """With RESTORED: when that checkpoint was saved, if that is known."""
+    host: str = ""
+    """The job's bookkeeper fills in this, `site` and `duration`, as `TimelineEntry` has them."""
+    site: str = ""
+    duration: float | None = None
 
     @property
     def likeness(self) -> object:

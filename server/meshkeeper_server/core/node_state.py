@@ -26,6 +26,9 @@ class Node:
     is_lost: bool = False
     """The coordinator misses it, and so does a peer."""
     is_drained: bool = False
+    is_cordoned: bool = False
+    is_avoided: bool = False
+    """Its host has had repeated faults. Each review renews this and `is_cordoned`."""
 
     @property
     def id(self) -> int:
@@ -63,7 +66,7 @@ class Node:
 
     def can_start(self, now: float) -> bool:
         is_idle = self.state.phase == pb.NODE_PHASE_READY
-        return is_idle and self.is_present(now) and not self.is_drained
+        return is_idle and self.is_present(now) and not (self.is_drained or self.is_cordoned)
 
 
 @dataclass(slots=True)

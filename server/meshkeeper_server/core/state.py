@@ -31,6 +31,7 @@ from .events import Event, EventKind, Journal
 from .facts.diagnosis import Diagnosis, RankFailure
 from .facts.job_status import Launch, LaunchStatus, Loss
 from .facts.lifecycle import Presence, Stage
+from .hosts import Hosts
 from .node_state import LAUNCH_ENDINGS, Nodes
 
 _EVENTS_KEPT = 10
@@ -381,6 +382,8 @@ class Job:
     timing: Timing
     now: float
     """The time of the event that is being handled."""
+    hosts: Hosts
+    """The coordinator's one index of hosts."""
     generation: Generation | None = None
     """The latest generation, for as long as it has workers."""
     lobbies: dict[Launch, Lobby] = field(default_factory=dict)
@@ -389,6 +392,8 @@ class Job:
     spares: dict[int, Worker] = field(default_factory=dict)
     """Connected workers without a claim to a seat, by id."""
     nodes: Nodes = field(default_factory=Nodes)
+    scope: Container[str] | None = None
+    """Of the token that its latest worker or node came with."""
     diagnosis: Diagnosis | None = None
     """Set while the job is slow, quiet or hung."""
     backoffs: dict[object, Backoff] = field(default_factory=dict)
@@ -437,6 +442,10 @@ class Job:
         """How many workers the core keeps state for."""
         seats = len(self.generation.seats) if self.generation else 0
         return seats + len(self.newcomers) + len(self.spares)
+
+    def avoids(self, host: str) -> bool:
+        """Whether the host has had repeated faults, so that it gets a seat only if no other can."""
+        return self.hosts.is_avoided(host, self.scope, self.now)
 
     def take_effects(self) -> Effects:
         taken, self.effects = self.effects, Effects()

@@ -13,15 +13,19 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.model.mesh import MeshVersion
 
 from ..core.durable import (
+    CLUSTER,
     TEMPLATES,
     Activity,
+    Cordon,
     JobRecord,
     Pin,
+    PutAccount,
     PutLaunch,
     PutMesh,
     PutTemplate,
     Write,
 )
+from ..core.goodput.account import interrupted
 from ..store.base import Store, StoreError
 from . import archive, records
 from .term import Term
@@ -40,7 +44,7 @@ async def export_jobs(term: Term, store: Store) -> bytes:
 
 async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]:
     """Add all of the archive's jobs and templates, or none, and return their names."""
-    jobs, templates = await asyncio.to_thread(_read, data)
+    jobs, templates, cordons = await asyncio.to_thread(_read, data)
     # Nothing is awaited from the check until the writes are queued, so they form one commit.
     term.flush()
     _refuse_conflicts(term, jobs, templates)
@@ -56,8 +60,10 @@ async def import_archive(term: Term, data: bytes) -> tuple[list[str], list[str]]
         for write in added:
             known.apply(write)
         term.adopt(known, added)
+    for host in cordons.keys() - term.core.hosts.record.cordons.keys():
+        term.core.hosts.write(Cordon(host, cordons[host]))
     names = [job.name for job in jobs]
-    await term.settled({TEMPLATES, *names})
+    await term.settled({TEMPLATES, CLUSTER, *names})
     return names, sorted(templates)
 
 
@@ -102,18 +108,24 @@ def _missing_writes(job: JobRecord, stored: JobRecord) -> list[Write]:
     return writes
 
 
-def _read(data: bytes) -> tuple[list[JobRecord], dict[str, MeshVersion]]:
+def _read(data: bytes) -> tuple[list[JobRecord], dict[str, MeshVersion], dict[str, float]]:
+    """The jobs, the templates and the cordons."""
     try:
         jobs = records.decode(archive.read(data), own=False)
     except StoreError as error:
         raise InvalidConfigError(f"the archive is damaged: {error}") from error
     templates = jobs.pop(TEMPLATES, JobRecord(TEMPLATES)).templates
+    cluster = jobs.pop(CLUSTER, JobRecord(CLUSTER))
     for job in jobs.values():
+        if job.account and job.account.is_open:  # The archive may be months old.
+            account = interrupted(job.account, cluster.heartbeat_at)
+            account.is_open = False
+            job.apply(PutAccount(account))
         if any(m.mesh.job != job.name for m in [*job.meshes.values(), *job.pins.values()]):
             raise InvalidConfigError(f"the archive is damaged: {job.name} has another job's mesh")
         if any(job.name not in link.definition.jobs for link in job.links.values()):
             raise InvalidConfigError(f"the archive is damaged: {job.name} has other jobs' link")
-    return [jobs[name] for name in sorted(jobs)], templates
+    return [jobs[name] for name in sorted(jobs)], templates, cluster.cordons
 
 
 def _writes(job: JobRecord) -> Iterator[Write]:
@@ -123,4 +135,5 @@ def _writes(job: JobRecord) -> Iterator[Write]:
     yield from job.links.values()
     yield from job.timeline.values()
     launch = job.launch and PutLaunch(job.launch)
-    yield from (write for write in (job.roster, launch, job.activity) if write)
+    account = job.account and PutAccount(job.account)
+    yield from (write for write in (job.roster, launch, account, job.activity) if write)

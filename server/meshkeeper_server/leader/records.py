@@ -2,6 +2,7 @@
 
 Every key ends in a slash, so that dropping it as a prefix drops nothing else.
 
+    JOB/account/          StoredAccount
     JOB/activity/         StoredActivity
     JOB/event/PLACE/      StoredEntry, one of a ring
     JOB/generation/       StoredGeneration, the latest
@@ -10,6 +11,8 @@ Every key ends in a slash, so that dropping it as a prefix drops nothing else.
     JOB/mesh/NAME/        MeshVersion, the latest; NAME is empty for the job's default mesh
     JOB/pin/NAME/         MeshVersion that the latest generation uses
     JOB/tags/KEY/         StoredTags, all that one write added, under the first one's key
+    _cluster/cordon/HOST/        StoredTime; HOST is percent-encoded
+    _cluster/heartbeat/          StoredTime
     _templates/template/NAME/    MeshVersion, the latest
 """
 
@@ -17,6 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from sys import intern
+from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
@@ -25,21 +29,27 @@ from meshkeeper_proto.model.text import check_job_name, quoted
 from meshkeeper_proto.protocol import codec, links
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
+from meshkeeper_proto.v1.goodput_pb2 import StoredAccount, StoredTime
 
 from ..core.durable import (
+    CLUSTER,
     TEMPLATES,
     Activity,
+    Cordon,
     Drop,
+    DropCordon,
     DropJob,
     DropLink,
     DropMesh,
     DropPins,
     DropTemplate,
     Entry,
+    Heartbeat,
     JobRecord,
     LinkRecord,
     Pin,
     Put,
+    PutAccount,
     PutLaunch,
     PutMesh,
     PutTemplate,
@@ -47,7 +57,11 @@ from ..core.durable import (
     Tag,
     Write,
 )
+from ..core.goodput.account import check_account
 from ..store.base import Batch, StoreError
+
+_OWNERS = {"template": TEMPLATES, "cordon": CLUSTER, "heartbeat": CLUSTER}
+"""The kinds of keys that belong to no job."""
 
 
 def encode(writes: Mapping[str, Iterable[Write]]) -> Batch:
@@ -80,10 +94,10 @@ def decode(values: Mapping[str, bytes], own: bool = True) -> dict[str, JobRecord
     for key, value in values.items():
         try:
             job, kind, _ = key.split("/", 2)
-            if (job == TEMPLATES) != (kind == "template"):
+            if _OWNERS.get(kind) != (job if job in (TEMPLATES, CLUSTER) else None):
                 raise ValueError("its kind is out of place")
             if job not in records:
-                records[job] = JobRecord(job if job == TEMPLATES else check_job_name(job))
+                records[job] = JobRecord(job if kind in _OWNERS else check_job_name(job))
             for write in _read(kind, value, own):
                 records[job].apply(write)
         except (DecodeError, InvalidMeshError, ValueError) as error:
@@ -96,7 +110,13 @@ def _mesh_key(kind: str, mesh_name: str) -> str:
     return f"{job}/{kind}/{name}/"
 
 
+def _cordon_key(host: str) -> str:
+    return f"{CLUSTER}/cordon/{quote(host, safe='')}/"
+
+
 def _prefixes(job: str, write: Drop) -> tuple[str, ...]:
+    if isinstance(write, DropCordon):
+        return (_cordon_key(write.host),)
     if isinstance(write, DropLink):
         return (f"{job}/link/{write.key}/",)
     if isinstance(write, DropTemplate):
@@ -107,6 +127,12 @@ def _prefixes(job: str, write: Drop) -> tuple[str, ...]:
 
 
 def _key_and_value(job: str, write: Put) -> tuple[str, bytes]:
+    if isinstance(write, PutAccount):
+        return f"{job}/account/", write.account.SerializeToString(deterministic=True)
+    if isinstance(write, Heartbeat):
+        return f"{job}/heartbeat/", StoredTime(at=write.at).SerializeToString()
+    if isinstance(write, Cordon):
+        return _cordon_key(write.host), StoredTime(at=write.at, host=write.host).SerializeToString()
     if isinstance(write, PutLaunch):
         return f"{job}/launch/", write.launch.SerializeToString()
     if isinstance(write, PutTemplate):
@@ -155,6 +181,10 @@ def write_entry(entry: Entry) -> pb.TimelineEntry:
         last_at=entry.last_at,
         stack=entry.stack,
         user_frame=entry.user_frame,
+        host=entry.host,
+        site=entry.site,
+        duration=entry.duration,
+        source=entry.source,
     )
 
 
@@ -162,7 +192,8 @@ def _read_entry(message: stored.StoredEntry) -> Entry:
     e = message.entry
     ranks = codec.read_ranks(e.ranks) if e.HasField("ranks") else None
     fields = e.serial, e.at, e.kind, ranks, e.text, tuple(e.stack), e.count, e.last_at, e.user_frame
-    return Entry(message.number, *fields, message.post_mortem.SerializeToString())
+    origin = e.host, e.site, e.duration if e.HasField("duration") else None, e.source
+    return Entry(message.number, *fields, message.post_mortem.SerializeToString(), *origin)
 
 
 def _encode_tags(tags: Iterable[Tag]) -> bytes:
@@ -175,6 +206,13 @@ def _encode_tags(tags: Iterable[Tag]) -> bytes:
 
 def _read(kind: str, value: bytes, own: bool) -> list[Write]:
     match kind:
+        case "account":
+            return [PutAccount(check_account(StoredAccount.FromString(value)))]
+        case "heartbeat":
+            return [Heartbeat(StoredTime.FromString(value).at)]
+        case "cordon":
+            cordon = StoredTime.FromString(value)
+            return [Cordon(cordon.host, cordon.at)]
         case "activity":
             activity = stored.StoredActivity.FromString(value)
             return [Activity(activity.running, activity.at)]

@@ -17,12 +17,10 @@ from meshkeeper_proto.model.text import printable
 from ..core.coordinator import Coordinator
 from ..core.durable import JobRecord, Write
 from ..core.events import Event, EventKind
-from ..core.facts.job_status import JobStatus
-from ..core.facts.link_status import LinkStatus
 from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Send, Stream, Timing
 from ..core.wording import lines
-from ..monitoring.metrics import Metrics
+from ..monitoring.metrics import Metrics, Reading
 from ..store.base import LeadershipLostError, Store, StoreError
 from . import records
 from .gate import CommitGate
@@ -112,10 +110,12 @@ class Term:
 
     # ---- Operators
 
-    async def recent_jobs(self) -> tuple[list[JobStatus], list[LinkStatus]]:
+    async def recent_jobs(self) -> Reading:
         names, now = [*self.core.active, *self.core.idle], self.now()
         statuses = [status_with_nodes(self.core.view(name, now)) for name in names]
-        return statuses, self.core.links_of(names, now)
+        goodput = {name: self.core.goodput(name, now) for name in names}
+        hosts = self.core.view_hosts(now).troubled()
+        return Reading(statuses, self.core.links_of(names, now), goodput, hosts)
 
     # ---- Effects
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from meshkeeper_proto.errors import KINDS
+from meshkeeper_proto.v1.goodput_pb2 import Goodput, HostSummary
 
 from ..core.facts.diagnosis import Verdict
 from ..core.facts.job_status import JobStatus
 from ..core.facts.link_status import LinkCondition, LinkStatus
+from . import goodput
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 _SCRAPE_SECONDS = 10
@@ -73,7 +76,16 @@ _COUNTERS: dict[str, tuple[str, Callable[[JobStatus], float]]] = {
 }
 
 
-ReadJobs = Callable[[], Coroutine[None, None, tuple[list[JobStatus], list[LinkStatus]]]]
+class Reading(NamedTuple):
+    """What a scrape takes from the leader's core."""
+
+    jobs: list[JobStatus]
+    links: list[LinkStatus]
+    goodput: dict[str, Goodput]
+    troubled_hosts: list[HostSummary]
+
+
+ReadJobs = Callable[[], Coroutine[None, None, Reading]]
 
 
 class Metrics:
@@ -115,12 +127,16 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         """Runs on a scrape's thread, while the core belongs to the event loop."""
-        jobs: list[JobStatus] = []
-        links: list[LinkStatus] = []
+        found = Reading([], [], {}, [])
         if read := self._read_jobs:
             reading = asyncio.run_coroutine_threadsafe(read(), self._loop)
-            jobs, links = reading.result(_SCRAPE_SECONDS)
-        return [*_job_metrics(jobs), _link_metric([job.name for job in jobs], links)]
+            found = reading.result(_SCRAPE_SECONDS)
+        return [
+            *_job_metrics(found.jobs),
+            _link_metric([job.name for job in found.jobs], found.links),
+            *goodput.of_jobs(found.goodput, _JOB),
+            *goodput.of_hosts(found.troubled_hosts),
+        ]
 
 
 def _link_metric(jobs: list[str], links: list[LinkStatus]) -> Metric:

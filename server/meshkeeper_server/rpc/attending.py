@@ -8,8 +8,8 @@ from meshkeeper_proto.model.text import check_label, quoted
 from meshkeeper_proto.protocol.progress import check_seconds
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
-from ..core.state import Quota
 from ..leader.term import Term
+from ..security.rights import Rights
 
 _GATHERING_SECONDS = 3.0
 """A node without a launch is answered this often, so that it can say what it waits for."""
@@ -18,10 +18,10 @@ _MOST_FAILURES = 64
 _MOST_ROUNDS = 2**31
 
 
-async def attend(term: Term, state: pb.NodeState, quota: Quota | None) -> pb.Orders:
+async def attend(term: Term, state: pb.NodeState, caller: Rights) -> pb.Orders:
     _check(state)
     core, job = term.core, state.job
-    node = core.on_node_call(state, quota, term.now())
+    node = core.on_node_call(state, caller.quota, term.now(), caller.scope)
     deadline = term.now() + (ATTEND_SECONDS if state.HasField("round") else _GATHERING_SECONDS)
     try:
         term.flush()

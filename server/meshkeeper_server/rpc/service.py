@@ -16,12 +16,18 @@ from google.protobuf.message_factory import GetMessageClass
 from meshkeeper_proto import errors
 from meshkeeper_proto.limits import MAX_ARCHIVE_BYTES, MAX_MESHES_PER_APPLY
 from meshkeeper_proto.model.mesh import Mesh, Template
-from meshkeeper_proto.model.text import check_job_name, check_mesh_name, check_template_name, job_of
+from meshkeeper_proto.model.text import (
+    check_host_name,
+    check_job_name,
+    check_mesh_name,
+    check_template_name,
+    job_of,
+)
 from meshkeeper_proto.protocol import codec
+from meshkeeper_proto.v1 import goodput_pb2, nodes_pb2
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
-from meshkeeper_proto.v1 import nodes_pb2
 
-from ..core.durable import TEMPLATES
+from ..core.durable import CLUSTER, TEMPLATES
 from ..core.garbage import drop_frames
 from ..core.nodes.summaries import status_with_nodes
 from ..core.state import Job
@@ -43,6 +49,7 @@ Item = TypeVar("Item", bound=Message)
 _PAGE_BYTES = 32 << 10
 """Other calls wait while a page of a list is made."""
 _ARCHIVE_PIECE_BYTES = 256 << 10
+_FAULTS_DESCRIBED = 20
 
 
 class Service:
@@ -78,7 +85,7 @@ class Service:
     async def Attend(self, state: nodes_pb2.NodeState, context: Context) -> nodes_pb2.Orders:
         async with self._call(context) as (term, caller):
             caller.require(check_job_name(state.job))
-            return await attending.attend(term, state, caller.quota)
+            return await attending.attend(term, state, caller)
 
     async def Apply(self, data: bytes, context: Context) -> pb.ApplyResponse:
         async with self._call(context) as (term, caller):
@@ -166,6 +173,39 @@ class Service:
             entries = timeline.entries(term.core.view(name, term.now(), caller.scope).record)
             await term.settled({name})
             return pb.Timeline(entries=map(records.write_entry, entries))
+
+    async def GetGoodput(self, request: pb.NameRequest, context: Context) -> goodput_pb2.Goodput:
+        async with self._call(context) as (term, caller):
+            name = caller.require(check_job_name(request.name))
+            report = term.core.goodput(name, term.now(), caller.scope)
+            await term.settled({name})
+            return report
+
+    async def ListHosts(self, request: pb.ListRequest, context: Context) -> None:
+        async with self._call(context) as (term, caller):
+            scope = {*_jobs_to_list(request, term, caller)} if request.job else caller.scope
+            hosts = term.core.view_hosts(term.now(), scope).all()
+            async for page in self._pages(context, term, caller, hosts, request.job):
+                await context.write(goodput_pb2.HostPage(hosts=page))
+
+    async def DescribeHost(
+        self, request: pb.NameRequest, context: Context
+    ) -> goodput_pb2.HostSummary:
+        async with self._call(context) as (term, caller):
+            hosts = term.core.view_hosts(term.now(), caller.scope)
+            host = hosts.describe(check_host_name(request.name), _FAULTS_DESCRIBED)
+            await term.settled(caller.scope)
+            return host
+
+    async def Cordon(
+        self, request: goodput_pb2.CordonRequest, context: Context
+    ) -> goodput_pb2.HostSummary:
+        async with self._call(context) as (term, caller):
+            caller.require_operator("cordon" if request.cordoned else "uncordon")
+            term.core.cordon(check_host_name(request.host), request.cordoned, term.now())
+            host = term.core.view_hosts(term.now()).summary(request.host, most_faults=1)
+            await term.settled({CLUSTER})
+            return host
 
     async def DeleteMesh(self, request: pb.NameRequest, context: Context) -> pb.DeleteResponse:
         async with self._call(context) as (term, caller):

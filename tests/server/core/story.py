@@ -11,6 +11,7 @@ from meshkeeper_server.core.coordinator import Coordinator
 from meshkeeper_server.core.state import Stream, Timing
 from meshkeeper_server.core.status.snapshot import status_of
 from meshkeeper_server.leader import records
+from tests.support.accounts import check_writes
 
 
 def group(*ranks, lane="", backend="gloo"):
@@ -44,6 +45,7 @@ class Story:
                 del self.disk[key]
             self.disk.update(batch.put)
             self.events += effects.events
+            check_writes(effects.writes, self.now)
             if effects.bug and not self.expects_bugs:
                 raise effects.bug
             for _, worker, message in effects.sends:

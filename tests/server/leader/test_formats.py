@@ -42,6 +42,9 @@ def check_contents(server, version):
     job = server.describe("job-42")
     assert (job.summary.generation, job.summary.world_size) == (1, 2)
     assert dict(job.pins) == {"job-42": 1, "job-42/experts": 1}
+    if version < 3:
+        assert server.call("GetGoodput", pb.NameRequest(name="job-42")).ByteSize() == 0
+        assert not any(host.faults for host in server.get("hosts"))
     if version >= 2:
         started, failed, ended = server.call("GetTimeline", pb.NameRequest(name="crashed")).entries
         assert (started.kind, failed.kind, ended.kind) == ("started", "failed", "ended")

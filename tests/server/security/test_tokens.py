@@ -15,6 +15,7 @@ from meshkeeper_proto.errors import (
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.transport.dialing import Credentials
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.goodput_pb2 import CordonRequest
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 from meshkeeper_proto.v1.nodes_pb2 import DrainRequest
 from meshkeeper_server.core.state import Quota
@@ -25,7 +26,10 @@ from tests.support.servers import Server
 from tests.support.waiting import wait_until
 
 TOKENS = "s3cret-root\ns3cret-red jobs=red-1,red-2\ns3cret-blue jobs=blue-1\n"
-METHODS = sorted(pb.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name)
+# DescribeHost names no job, and has a test of its own.
+METHODS = sorted(
+    {*pb.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name} - {"DescribeHost"}
+)
 
 
 def use(operator, method, job):
@@ -40,10 +44,12 @@ def use(operator, method, job):
         "DeleteTemplate": lambda: operator.call(method, named),
         "Evict": lambda: operator.call(method, pb.EvictRequest(job=job)),
         "Attend": lambda: operator.call(method, node_state(job)),
+        "GetGoodput": lambda: operator.call(method, named),
+        "Cordon": lambda: operator.call(method, CordonRequest(host="node-0", cordoned=True)),
         "Drain": lambda: operator.call(method, DrainRequest(job=job, host="node-0")),
         **{
             f"List{kind}": lambda: operator.stream(method, listed)
-            for kind in ("Jobs", "Meshes", "Groups", "Workers", "Links")
+            for kind in ("Jobs", "Meshes", "Groups", "Workers", "Links", "Hosts")
         },
         **dict.fromkeys(
             ("GetMesh", "DescribeJob", "Diagnose", "GetTimeline", "DeleteMesh", "DeleteJob"),
@@ -90,6 +96,21 @@ def test_a_limited_token_does_everything_for_its_own_jobs(guarded):
     assert [m.mesh.name for m in red.get("meshes")] == ["red-1", "red-2"]
     red.call("DeleteJob", pb.NameRequest(name="red-2"))
     assert red.jobs() == ["red-1"]
+
+
+def test_a_host_exists_only_for_the_tokens_whose_jobs_have_used_it(guarded):
+    root, red, blue = (
+        Operator(guarded.address, token=f"s3cret-{name}") for name in ("root", "red", "blue")
+    )
+    host = pb.NameRequest(name="host")
+    red.run_job("red-2", "lane")
+    assert red.call("DescribeHost", host).state == root.call("DescribeHost", host).state == "ok"
+    assert ([h.name for h in red.get("hosts")], blue.get("hosts")) == (["host"], [])
+    with pytest.raises(MeshNotFoundError, match=r"named 'host'\.$"):
+        blue.call("DescribeHost", host)
+    with pytest.raises(AccessDeniedError):
+        Operator(guarded.address).call("DescribeHost", host)
+    red.call("DeleteJob", pb.NameRequest(name="red-2"))
 
 
 def test_a_worker_learns_nothing_of_other_jobs(guarded):

@@ -41,6 +41,7 @@ _SHARE_OF_A_CORE = 0.004
 # A sleeping thread wakes this late even when the GIL is free.
 _USUAL_LATENESS = 0.02
 _PACE_SECONDS = 2.0
+_PAUSE_SECONDS = 2.0
 _PACES_PER_SECOND = 4000
 """The most that all the ranks of a job send together."""
 _LARGEST_WORLD_WITH_LAPS = 2048
@@ -185,7 +186,12 @@ class Reporter:
         slept = min(elapsed, self._interval + _USUAL_LATENESS)
         # In a large job, a second's wait in each step would bring a flood of reports.
         sampler.be_more_patient(self._line.claim.world_size / _PACES_PER_SECOND)
+        was_still = sampler.still_seconds >= _PAUSE_SECONDS or not sampler.has_operated
         sampler.sample(slept, elapsed - slept)
+        is_moving = sampler.has_operated and not sampler.still_seconds
+        # The next pace would date the end of a start or of a pause up to seconds late.
+        if was_still and is_moving and self._line.claim.rank == 0:
+            self._next_pace = 0.0
         self._has_operated = sampler.has_operated
         # A sample that read the recorder's entries says nothing of the usual cost.
         cost = min(time.thread_time() - cost, 2 * _SHARE_OF_A_CORE * self._interval)

@@ -36,7 +36,7 @@ def offer(argument: argparse.Action, *kinds: str) -> None:
                 argparse.Namespace(address=address, timeout=_TIMEOUT)
             )
             return [
-                entry.name if kind == "jobs" else entry.mesh.name
+                entry.name if kind in ("jobs", "hosts") else entry.mesh.name
                 for kind in kinds or [_KINDS_TO_DELETE[parsed_args.kind]]
                 for entry in coordinator.listed(kind, pb.ListRequest())
             ]

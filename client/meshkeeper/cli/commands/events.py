@@ -67,4 +67,8 @@ def _document(entry: pb.TimelineEntry) -> dict[str, Any]:
         "last_at": timestamp(entry.last_at),
         "stack": list(entry.stack),
         "user_frame": entry.user_frame or None,
+        "host": entry.host or None,
+        "site": entry.site or None,
+        "duration": entry.duration if entry.HasField("duration") else None,
+        "source": entry.source or None,
     }

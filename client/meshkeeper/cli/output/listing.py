@@ -12,6 +12,7 @@ from meshkeeper_proto.model.identity import decode_options
 from meshkeeper_proto.model.ranks import name_ranks
 from meshkeeper_proto.protocol import codec, links
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from meshkeeper_proto.v1.goodput_pb2 import HostSummary
 
 from .tables import ago, duration, table, timestamp
 
@@ -184,6 +185,30 @@ def _fields(message: pb.JobSummary | pb.WorkerSummary) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
 
+def _host_row(host: HostSummary) -> dict[str, object]:
+    return {
+        "NAME": host.name,
+        "STATE": host.state,
+        "FAULTS": host.faults,
+        "LOST-RANK-TIME": duration(host.lost_rank_seconds) if host.faults else "",
+        "LAST-FAULT": "".join(f"{f.kind} in {f.job}, {ago(f.at)}" for f in host.latest[:1]),
+        "IN-USE-BY": ", ".join(host.running),
+    }
+
+
+def _host_document(host: HostSummary) -> dict[str, Any]:
+    return {
+        "name": host.name,
+        "faults": host.faults,
+        "lost_rank_seconds": host.lost_rank_seconds,
+        "state": host.state,
+        "faulted_jobs": host.faulted_jobs,
+        "latest": [{"at": timestamp(f.at), "kind": f.kind, "job": f.job} for f in host.latest],
+        "running": list(host.running),
+        "cordoned_at": timestamp(host.cordoned_at),
+    }
+
+
 KINDS = {
     "jobs": Kind(_job_row, _job_document, attrgetter("name")),
     "meshes": Kind(_mesh_row, _mesh_document, attrgetter("mesh.name")),
@@ -191,4 +216,5 @@ KINDS = {
     "groups": Kind(_group_row, _group_document, attrgetter("job", "tag")),
     "workers": Kind(_worker_row, _worker_document, attrgetter("job", "rank", "host", "pid")),
     "links": Kind(_link_row, _link_document, attrgetter("tag")),
+    "hosts": Kind(_host_row, _host_document, attrgetter("name")),
 }

@@ -39,6 +39,7 @@ _STATUSES = {
     errors.MeshNotFoundError: 404,
     errors.CoordinatorUnavailableError: 503,
 }
+_HOSTS_PAUSE = 3.0
 _RANKS_LISTED_PER_SECOND = 10_000
 """Listing workers or groups keeps the coordinator busy, so a larger job's are listed less often."""
 
@@ -58,6 +59,7 @@ def application(reader: SharedReader, access: Access) -> web.Application:
             web.get("/", index),
             web.static("/static", _STATIC),
             web.get("/api/jobs", api.jobs),
+            web.get("/api/hosts", api.hosts),
             web.get("/api/jobs/{job}", api.job),
             web.get("/api/jobs/{job}/ranks/{rank:[0-9]{1,7}}", api.rank),
         ]
@@ -114,12 +116,19 @@ class _Api:
         pages = await self._read("jobs", lambda c: c.stream("ListJobs", pb.ListRequest()))
         return self._respond({"jobs": [plain(job) for page in pages for job in page.jobs]})
 
+    async def hosts(self, _: web.Request) -> web.Response:
+        def fetch(coordinator: RemoteCoordinator) -> Any:
+            return plain(coordinator.listed("hosts", pb.ListRequest()))
+
+        return self._respond({"hosts": await self._read("hosts", fetch, pause=_HOSTS_PAUSE)})
+
     async def job(self, request: web.Request) -> web.Response:
         outline = await self._outline(request)
         job = outline.summary
-        diagnosis, timeline, states, spares, groups = await asyncio.gather(
+        diagnosis, timeline, goodput, states, spares, groups = await asyncio.gather(
             self._ask("Diagnose", job),
             self._ask("GetTimeline", job),
+            self._ask("GetGoodput", job),
             self._worker_states(job),
             self._spares(job),
             self._groups(outline),
@@ -129,6 +138,7 @@ class _Api:
                 **outline.document,
                 "diagnosis": diagnosis,
                 "timeline": timeline["entries"],
+                "goodput": goodput,
                 "worker_states": states,
                 "spares": spares,
                 "groups": groups.overview,

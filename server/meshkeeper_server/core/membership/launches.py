@@ -37,13 +37,16 @@ def another_waits(job: Job, generation: Generation) -> bool:
 
 
 def best_first(job: Job, spares: Iterable[Worker]) -> list[Worker]:
-    """A spare that names its run is surely the job's. Those of one host stay together."""
+    """A spare that names its run is surely the job's. Those of one host stay together.
 
-    def order(spare: Worker) -> tuple[int, bool, str, int]:
-        claim = spare.claim
-        return backoff.failures(job, spare), not claim.run_id, claim.host, claim.pid
+    Spares on a cordoned host are left out.
+    """
 
-    return sorted(spares, key=order)
+    def order(spare: Worker) -> tuple[bool, int, bool, str, int]:
+        claim, failures = spare.claim, backoff.failures(job, spare)
+        return job.avoids(claim.host), failures, not claim.run_id, claim.host, claim.pid
+
+    return sorted((w for w in spares if not job.hosts.is_cordoned(w.claim.host)), key=order)
 
 
 def note_arrival(job: Job, worker: Worker) -> None:

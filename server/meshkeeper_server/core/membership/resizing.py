@@ -98,18 +98,32 @@ def _candidates(
 ) -> Candidates:
     in_doubt = {worker for pair in (*claims.contested, *claims.split_nodes) for worker in pair}
     replacements = [w for w in claims.workers if w.generation is None and w not in in_doubt]
+    ready = spares.ready(job)
+    replacements = _without_bad_hosts(job, replacements, ready, len(claims.unclaimed))
     recovery = generation.recovery
     since = recovery.since if recovery else min(worker.since for worker in survivors)
     return Candidates(
         [w for w in survivors if not (w.on_probation and backoff.is_paused(job, w))],
         [worker for worker in replacements if not backoff.is_paused(job, worker)],
-        spares.ready(job),
+        ready,
         len(generation.seats),
         generation.roster.launch_size,
         seating.slices_of(job, survivors),
         waited=job.now - since,
         may_grow=backoff.may_grow(job),
     )
+
+
+def _without_bad_hosts(
+    job: Job, replacements: list[Worker], ready: Sequence[Worker], unclaimed: int
+) -> list[Worker]:
+    """A restarted worker on a host with repeated faults gives way, while good spares are left."""
+    good_spares = sum(not job.avoids(spare.claim.host) for spare in ready) if replacements else 0
+    allowed = [worker for worker in replacements if not job.hosts.is_cordoned(worker.claim.host)]
+    to_spare = good_spares - unclaimed - (len(replacements) - len(allowed))
+    avoided = [worker for worker in allowed if job.avoids(worker.claim.host)]
+    passed_over = set(avoided[: max(to_spare, 0)])
+    return [worker for worker in allowed if worker not in passed_over]
 
 
 def _choose(job: Job, candidates: Candidates) -> Seating:

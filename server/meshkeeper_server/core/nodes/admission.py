@@ -39,12 +39,12 @@ def gathering(job: Job) -> dict[bytes, list[Node]]:
 
 
 def complete_set(job: Job) -> list[Node]:
-    """Nodes that can start a launch now, in the order in which they came. Empty if none can."""
+    """Nodes that can start a launch now, in order of preference. Empty if none can."""
     for nodes in gathering(job).values():
         terms, ready = nodes[0].state.terms, [node for node in nodes if node.can_start(job.now)]
         is_last_call_over = job.now - max(node.arrived_at for node in nodes) >= terms.last_call
         if len(ready) >= (terms.min_nodes if is_last_call_over else terms.max_nodes):
-            return ready
+            return sorted(ready, key=lambda node: node.is_avoided)
     return []
 
 

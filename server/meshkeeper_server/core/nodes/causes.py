@@ -15,6 +15,7 @@ from ..wording import verdicts
 
 EXCEPTION, EXIT, HANG, SLOW = "exception", "exit", "hang", "slow"
 NODE_LOST, NODE_LEFT, GAVE_UP, GROWTH = "node_lost", "node_left", "gave_up", "growth"
+AVOIDED = "avoided"
 FAILURES = (EXCEPTION, EXIT, HANG)
 """These count toward a crash loop."""
 OF_NODES = (NODE_LOST, NODE_LEFT)
@@ -112,6 +113,11 @@ def of_verdict(seats: Sequence[pb.Seat], diagnosis: Diagnosis, now: float) -> pb
     elif diagnosis.stacks:
         cause.site = diagnosis.stacks[0][1].user_frame
     return cause
+
+
+def avoided(node: Node) -> pb.Cause:
+    text = f"{node.state.host} has had repeated faults, and a spare has come before training began"
+    return pb.Cause(kind=AVOIDED, text=text, node=node.id, host=node.state.host)
 
 
 def growth(more: int) -> pb.Cause:

@@ -79,7 +79,7 @@ def members(job: Job, launch: stored.StoredLaunch) -> Members:
     seated = [by_id[id_] for id_ in seats]
     unseated = [node for id_, node in by_id.items() if id_ not in seats and belongs(job, node)]
     spares = [node for node in unseated if node.can_start(job.now)]
-    spares.sort(key=lambda node: node.id in launch.slow_nodes)
+    spares.sort(key=lambda node: (node.is_avoided, node.id in launch.slow_nodes))
     started = [node for node in unseated if node.state.started == launch.round.number]
     return Members(seated, unseated, spares, seated + started if launch.elastic else seated)
 

@@ -81,6 +81,8 @@ class Situation:
     spares_have_gathered: bool = False
     """No more are expected at the moment."""
     has_faster_spare: bool = False
+    better_seating: pb.Cause | None = None
+    """A launch never waits for a better host, so it may hear of one just after it has started."""
     is_at_checkpoint: bool = True
     """One has just been saved, or the launch knows of none."""
     has_veterans: bool = True
@@ -125,6 +127,8 @@ def _while_running(now: Situation) -> Step | None:
         return None
     if now.fault:
         return Step(Action.STOP, cause=now.fault)
+    if now.better_seating:
+        return Step(Action.STOP, cause=now.better_seating)
     if now.trouble and not now.launch.terms.torchrun:
         return _for_trouble(now, now.trouble) or _growth(now)
     return _growth(now)

@@ -47,6 +47,9 @@ def review(job: Job, last_operation_at: float | None) -> None:
     nodes.reviewed_at, nodes.has_news, nodes.waits = job.now, False, None
     if not nodes.by_id:
         return
+    for node in nodes.by_id.values():
+        host = node.state.host
+        node.is_cordoned, node.is_avoided = job.hosts.is_cordoned(host), job.avoids(host)
     admission.admit_spares(job)
     if launch := launches.live(job):
         round_workers.observe(job, launch, last_operation_at)
@@ -74,7 +77,8 @@ def _begin_round(job: Job, launch: stored.StoredLaunch, nodes: Sequence[Node]) -
             launch=before.launch or id_,
             id=id_,
             number=before.number + 1,
-            restarts=before.restarts + bool(before.launch),
+            restarts=before.restarts
+            + (bool(before.launch) and launch.cause.kind != causes.AVOIDED),
             nodes=len(seats),
             world_size=sum(seat.workers for seat in seats),
         )
@@ -148,6 +152,8 @@ def _start_next_round(job: Job, launch: stored.StoredLaunch) -> None:
         if kept[-1] and node and launch.cause.kind == causes.SLOW and launch.cause.node == node.id:
             kept[-1] = None
             spares.append(node)
+    giving_way = seating.giving_way([node for node in kept if node], spares, launch.terms.max_nodes)
+    kept = [None if node in giving_way else node for node in kept]
     size = min(sum(map(bool, kept)) + len(spares), launch.terms.max_nodes)
     nodes, before = seating.next_seats(kept, spares, size), list(launch.seats)
     sentence = wording.reseating(before, seating.numbered(nodes))

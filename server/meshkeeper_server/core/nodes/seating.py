@@ -32,6 +32,12 @@ def next_seats(before: Sequence[Node | None], spares: Sequence[Node], size: int)
     return [node or next(rest) for node in seats]
 
 
+def giving_way(seated: Sequence[Node], spares: Sequence[Node], most: int) -> list[Node]:
+    """The seated nodes with repeated faults that spares can replace, once all seats are filled."""
+    good_spares = sum(not node.is_avoided for node in spares) - (most - len(seated))
+    return [node for node in seated if node.is_avoided][: max(good_spares, 0)]
+
+
 def numbered(nodes: Sequence[Node]) -> list[pb.Seat]:
     """Number the workers as torchrun does: node by node, in the world and within each role."""
     role_sizes: Counter[str] = Counter()

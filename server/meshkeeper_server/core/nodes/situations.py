@@ -9,7 +9,7 @@ from meshkeeper_proto.v1 import stored_pb2 as stored
 
 from ..node_state import Node
 from ..state import Job
-from . import causes, launches, round_workers
+from . import causes, launches, round_workers, seating
 from .launches import Members
 from .policy import Situation, Trouble
 
@@ -50,11 +50,20 @@ def situation(job: Job, launch: stored.StoredLaunch) -> Situation:
         spares_have_gathered=len(seated) + len(spares) >= launch.terms.max_nodes
         or now - newest >= min(launch.terms.last_call, _GROWTH_SECONDS),
         has_faster_spare=any(node.id not in launch.slow_nodes for node in spares),
+        better_seating=_better_seating(job, launch, members) if is_running else None,
         is_at_checkpoint=not any(node.state.checkpoints for node in seated)
         or (notes.checkpoint_at is not None and now - notes.checkpoint_at < _AT_CHECKPOINT_SECONDS),
         has_veterans=has_veterans,
         desertion=causes.of_desertion(seated) if is_deserted else None,
     )
+
+
+def _better_seating(job: Job, launch: stored.StoredLaunch, members: Members) -> pb.Cause | None:
+    has_begun = launch.round.restarts or job.nodes.notes.first_operation_at or launch.elastic
+    if has_begun or job.nodes.is_taken_over or job.now - launch.since >= _GROWTH_SECONDS:
+        return None
+    giving_way = seating.giving_way(members.seated, members.spares, launch.terms.max_nodes)
+    return causes.avoided(giving_way[0]) if giving_way else None
 
 
 def _trains(node: Node, launch: stored.StoredLaunch, now: float) -> bool:

@@ -58,7 +58,7 @@ def _nodes_status(job: Job, with_list: bool) -> NodesStatus:
 
 
 def _is_there(job: Job, node: Node) -> bool:
-    return node.is_present(job.now) and node.stays
+    return node.is_present(job.now) and node.stays and not node.is_cordoned
 
 
 def _state(
@@ -103,7 +103,9 @@ def waits_of_newcomers(job: Job) -> dict[bytes, str]:
     for terms, nodes in by_terms.items():
         own = nodes[0].state
         other = next((first for first in firsts if first is not own), None)
-        waits[terms] = wording.gathering(own.terms, [node.state.host for node in nodes], other)
+        allowed = [node.state.host for node in nodes if not node.is_cordoned]
+        cordoned = [node.state.host for node in nodes if node.is_cordoned]
+        waits[terms] = wording.gathering(own.terms, allowed, cordoned, other)
     return waits
 
 
@@ -118,6 +120,8 @@ def summary_of(job: Job, node: Node) -> pb.NodeSummary:
         word = "disconnected"
     elif state.phase == pb.NODE_PHASE_CHECKING:
         word = "checking"
+    elif node.is_cordoned and state.phase == pb.NODE_PHASE_READY:
+        word = "cordoned"
     elif launch and not launches.belongs(job, node):
         word = "queued"
     elif launch and not seat:

@@ -84,6 +84,10 @@ def _entry(job: str, event: Event, newest: Entry | None) -> Entry:
         last_at=event.at,
         user_frame=location.user_frame,
         post_mortem=found.SerializeToString() if found else b"",
+        host=event.host,
+        site=event.site,
+        duration=event.duration,
+        source=event.source,
     )
     if newest and _gist(newest) == _gist(entry):
         return replace(newest, serial=entry.serial, count=newest.count + 1, last_at=event.at)

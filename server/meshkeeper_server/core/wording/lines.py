@@ -224,6 +224,7 @@ def decision(event: Event) -> str:
         EventKind.RESIZED: "went from {} to {} ranks, in ".format(*event.sizes)
         + generation
         + f"; new in it: {ranks}" * bool(event.ranks),
+        EventKind.RESTORED: f"loaded a checkpoint from {event.source}",
         EventKind.EVICTED: f"evicted {ranks}",
         EventKind.ADOPTED: f"took up {generation} from its workers, since the store didn't have it",
         EventKind.LOST: f"lost {ranks}",

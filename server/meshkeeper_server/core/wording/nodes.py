@@ -66,8 +66,12 @@ def queued(running_on: Sequence[str]) -> str:
     return f"has another launch, on {hosts(running_on)}, and this one waits for it to end"
 
 
-def gathering(terms: pb.LaunchTerms, own: Sequence[str], other: pb.NodeState | None) -> str:
-    text = f"has {len(own)} of {_nodes(terms.max_nodes)} so far ({hosts(own)})"
+def gathering(
+    terms: pb.LaunchTerms, own: Sequence[str], cordoned: Sequence[str], other: pb.NodeState | None
+) -> str:
+    text = f"has {len(own)} of {_nodes(terms.max_nodes)} so far" + f" ({hosts(own)})" * bool(own)
+    if cordoned:
+        text += f"; an operator has cordoned {hosts(cordoned)}"
     if other:
         text += f"; {other.host} is not one of them, since {difference(other.terms, terms)}"
     return text

@@ -166,7 +166,7 @@ def test_max_restarts_replaces_that_rule_and_counts_for_the_whole_job(cluster, l
 def test_plain_torchrun_counts_restarts_itself(cluster):
     a, b, _ = cluster.launch("abc", terms(2, torchrun=True))
     for _ in range(4):
-        a.workers[0].kill()
+        a.workers[0].fail("ValueError: bad shard")
         cluster.next_round()
     b.state.gives_up = b.is_signalled = True
     assert statuses(cluster) == [1, 1, 1] and cluster.decisions[-1].startswith("ends")

@@ -1,13 +1,14 @@
 // One job. A section is a function of the job that returns a card, or nothing if it has no news.
 
 import { h } from "./dom.js";
+import { goodputCard } from "./goodput.js";
 import { meshCard, pickedCard } from "./mesh.js";
 import { badge, card, facts, mark, rankLink, ranksOrLink, stack, stackWithChild, table } from "./parts.js";
 import { countRanks, formatRanks, nameRanks } from "./ranks.js";
 import { EVENTS, HEALTH, LINK_STATES, NODE_STATES, healthOf, lastActive, lookOf } from "./states.js";
 import { ago, capitalized, clock, counted, number } from "./words.js";
 
-const LEFT = [meshCard, nodes, spares, groups, links];
+const LEFT = [meshCard, goodputCard, nodes, spares, groups, links];
 const RIGHT = [pickedCard, culprits, sharedStacks, notes, chain, requests, timeline];
 
 const HEADLINES = {

@@ -1,7 +1,7 @@
 // The list of jobs, worst first.
 
 import { h } from "./dom.js";
-import { badge, table } from "./parts.js";
+import { badge, filterInput, table } from "./parts.js";
 import { nameRanks } from "./ranks.js";
 import { link, linkWith, route } from "./route.js";
 import { HEALTH, healthOf, lastActive, lookOf } from "./states.js";
@@ -23,10 +23,7 @@ export function jobsView({ jobs }) {
   return h("div", { "data-key": "jobs" },
     h("div.title", null,
       h("h1", null, "Jobs"),
-      h("input", {
-        type: "search", name: "filter", value: filter, autocomplete: "off",
-        placeholder: "Filter by name or health", "aria-label": "Filter by name or health",
-      })),
+      filterInput(filter, "Filter by name or health")),
     h("nav.tiles", { "aria-label": "Jobs by health" },
       [...Map.groupBy(sorted, (job) => job.health)].map(([health, { length }]) =>
         h("a", {

@@ -2,6 +2,7 @@
 
 import { h, update } from "./dom.js";
 import "./grid.js";
+import { hostsView } from "./hosts.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { pickedRank, scene, withChoices } from "./mesh.js";
@@ -24,7 +25,7 @@ const OUTAGES = ["CoordinatorUnavailableError", "NoServer"];
 const view = document.getElementById("view");
 const page = new Poll(render);
 const picked = new Poll(render);
-let shownJob;
+let shownPath;
 // A view is empty until its data has come, which is too late for the browser to restore its position.
 const scrollPositions = new Map();
 let scrollOnceLoaded = null;
@@ -33,18 +34,23 @@ history.scrollRestoration = "manual";
 function navigate() {
   offerKey(takeKey());
   const { job, filter } = route();
-  const path = job ? `api/jobs/${encodeURIComponent(job)}` : "api/jobs";
-  if (job !== shownJob) {
-    if (scrollOnceLoaded === null) scrollPositions.set(shownJob, scrollY);
-    scrollOnceLoaded = scrollPositions.get(job) ?? 0;
+  const path = job ? `api/jobs/${encodeURIComponent(job)}` : showsHosts() ? "api/hosts" : "api/jobs";
+  const isOtherView = path !== (shownPath ?? "api/jobs");
+  if (isOtherView) {
+    if (scrollOnceLoaded === null) scrollPositions.set(shownPath, scrollY);
+    scrollOnceLoaded = scrollPositions.get(path) ?? 0;
   }
   page.follow(path);
   picked.follow(job && pickedRank() !== null ? `${path}/ranks/${pickedRank()}` : null);
   render();
-  if (job !== shownJob) view.focus({ preventScroll: true });
-  shownJob = job;
+  if (isOtherView) view.focus({ preventScroll: true });
+  shownPath = path;
   const input = view.querySelector("input[name=filter]");
   if (input) input.value = filter ?? "";
+}
+
+function showsHosts() {
+  return !route().job && route().view === "hosts";
 }
 
 function render() {
@@ -55,7 +61,7 @@ function render() {
   update(document.getElementById("bar"), bar(name, data));
   update(document.getElementById("problem"), problem && notice(problem, data));
   view.classList.toggle("stale", Boolean(problem));
-  if (data) update(view, job ? jobView(job) : jobsView(data));
+  if (data) update(view, job ? jobView(job) : data.hosts ? hostsView(data) : jobsView(data));
   else update(view, !problem && h("p.empty", null, "Loading…"));
   view.querySelector("rank-grid")?.show(scene(job));
   if (data && scrollOnceLoaded !== null) {
@@ -63,7 +69,7 @@ function render() {
     scrollOnceLoaded = null;
   }
   const health = job && !problem && healthOf(job.summary);
-  document.title = [name, health, "Meshkeeper"].filter(Boolean).join(" · ");
+  document.title = [name, showsHosts() && "Hosts", health, "Meshkeeper"].filter(Boolean).join(" · ");
 }
 
 function bar(name, data) {
@@ -73,6 +79,9 @@ function bar(name, data) {
       h("img", { src: "static/icon.svg", alt: "", width: 20, height: 20 }), "Meshkeeper"),
     name && h("nav", { "aria-label": "Breadcrumb" },
       h("a", { href: link({}) }, "Jobs"), h("span", null, name)),
+    !name && h("div.tabs", null,
+      h("a", { href: link({}), "aria-current": !showsHosts() }, "Jobs"),
+      h("a", { href: link({ view: "hosts" }), "aria-current": showsHosts() }, "Hosts")),
     h("span.coordinator", { title: "The coordinator" }, data?.coordinator),
     h(`span.pulse.${tone}`, { id: "pulse" }, text),
   ];

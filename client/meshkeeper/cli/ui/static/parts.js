@@ -27,6 +27,12 @@ export function table(headings, rows) {
     h("tbody", null, rows)));
 }
 
+export function filterInput(value, label) {
+  return h("input", {
+    type: "search", name: "filter", value, autocomplete: "off", placeholder: label, "aria-label": label,
+  });
+}
+
 /** Pairs of a name and a value. Those without a value are left out. */
 export function facts(pairs) {
   return h("dl.facts", null, pairs.map(([name, value]) =>

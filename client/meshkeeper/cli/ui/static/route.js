@@ -1,5 +1,6 @@
 // All that the reader has chosen is in the address, so that a link shows others the same thing:
-// #job=JOB&mesh=NAME&rank=N&group=TAG, or #filter=TEXT&health=NAME for the list of jobs.
+// #job=JOB&mesh=NAME&rank=N&group=TAG, or #filter=TEXT&health=NAME for the list of jobs,
+// or #view=hosts&filter=TEXT for the list of hosts.
 
 export function route() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));

@@ -42,6 +42,7 @@ export const EVENTS = {
   started: { tone: "busy", mark: "▸" },
   finished: HEALTH.healthy,
   resumed: HEALTH.healthy,
+  restored: { tone: "good", mark: "↻" },
   recovered: { tone: "good", mark: "↻" },
   ended: { tone: "bad", mark: "–" },
   evicted: { tone: "gone", mark: "✕" },
@@ -60,7 +61,14 @@ export const LINK_STATES = {
   building: HEALTH.joining,
 };
 
+export const HOST_STATES = {
+  ok: HEALTH.healthy,
+  suspect: { tone: "warn", mark: "!" },
+  cordoned: { tone: "gone", mark: "✕" },
+};
+
 export const NODE_STATES = {
+  cordoned: HOST_STATES.cordoned,
   running: HEALTH.healthy,
   finished: HEALTH.healthy,
   ready: HEALTH.joining,

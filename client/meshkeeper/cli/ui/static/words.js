@@ -14,6 +14,12 @@ export function duration(seconds) {
   return `${Math.floor(Math.max(0, seconds) / length)} ${unit}`;
 }
 
+/** More exact than `duration`, so that the rows of a table can be added up. */
+export function span(seconds) {
+  const [unit, length] = [["h", 3600], ["min", 60]].find(([, length]) => seconds >= 2 * length) ?? ["s", 1];
+  return `${(seconds / length).toLocaleString("en-US", { minimumFractionDigits: 1, maximumFractionDigits: 1 })} ${unit}`;
+}
+
 /** Times are in seconds since the Unix epoch. */
 export function ago(at) {
   const seconds = Date.now() / 1000 - at;
