@@ -26,8 +26,12 @@ def run_agent(
     reaper: Reaper,
     upkeep: Callable[[], None] | None,
     is_private: bool,
+    sum_up: Callable[[], None],
 ) -> int:
-    """Returns the exit status. `upkeep` is called now and then, on the main thread."""
+    """Returns the exit status. `upkeep` is called now and then, on the main thread.
+
+    `sum_up` is called once the workers are gone, before the cause of a failure is printed.
+    """
     own_address = options.own_address or ("localhost" if is_private else "")
     meeting = addresses, options.join_seconds, started_at, own_address, options.store_port
     state = pb.NodeState(
@@ -52,6 +56,8 @@ def run_agent(
             if agent.failures:
                 raise ChildFailedError(options.script, agent.failures) from ending
             raise
+        finally:
+            sum_up()
 
     try:
         run()

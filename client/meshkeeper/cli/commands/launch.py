@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from ..._arguments.variables import variable
 from ..coordinator import RemoteCoordinator
 from ..output.tables import safe_lines
 from ..private import PrivateCoordinator, Sidecar
+from . import goodput
 
 if TYPE_CHECKING:
     from ..._agent.options import LaunchOptions
@@ -79,7 +81,8 @@ def _run_agent(options: LaunchOptions, started_at: float, stack: ExitStack) -> i
         stack.callback(sidecar.kill)
         sidecar.start()
         os.environ["MESHKEEPER_ADDRESS"], upkeep = sidecar.address, sidecar.keep_running
-    return run_agent(options, addresses, started_at, folder, reaper, upkeep, is_private)
+    sum_up = partial(goodput.print_at_exit, options.job, ",".join(addresses))
+    return run_agent(options, addresses, started_at, folder, reaper, upkeep, is_private, sum_up)
 
 
 def drain(args: argparse.Namespace) -> None:
