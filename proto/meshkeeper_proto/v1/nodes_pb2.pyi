@@ -252,6 +252,73 @@ class WorkerFailure(google.protobuf.message.Message):
 global___WorkerFailure = WorkerFailure
 
 @typing.final
+class SavedCheckpoint(google.protobuf.message.Message):
+    """A whole checkpoint that was saved through `meshkeeper://`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    SAVED_AT_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    saved_at: builtins.float
+    """Seconds since the Unix epoch, like the other times of checkpoints."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        saved_at: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "saved_at", b"saved_at"]) -> None: ...
+
+global___SavedCheckpoint = SavedCheckpoint
+
+@typing.final
+class CheckpointStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IN_MEMORY_FIELD_NUMBER: builtins.int
+    STORED_FIELD_NUMBER: builtins.int
+    BEHIND_SINCE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    RESTORED_FIELD_NUMBER: builtins.int
+    RESTORED_IN_FIELD_NUMBER: builtins.int
+    RESTORED_FROM_FIELD_NUMBER: builtins.int
+    behind_since: builtins.float
+    """Since when storage has had something to catch up with and has finished nothing. 0 if it is current."""
+    problem: builtins.str
+    """Why the last write to storage failed, if it did."""
+    restored_in: builtins.int
+    restored_from: builtins.str
+    """"memory" or "storage"."""
+    @property
+    def in_memory(self) -> global___SavedCheckpoint:
+        """The newest that is in memory, on two hosts if the job has two."""
+
+    @property
+    def stored(self) -> global___SavedCheckpoint:
+        """The newest that has reached its storage."""
+
+    @property
+    def restored(self) -> global___SavedCheckpoint:
+        """The first that the workers of the round `restored_in` loaded, if that round is a restart."""
+
+    def __init__(
+        self,
+        *,
+        in_memory: global___SavedCheckpoint | None = ...,
+        stored: global___SavedCheckpoint | None = ...,
+        behind_since: builtins.float = ...,
+        problem: builtins.str = ...,
+        restored: global___SavedCheckpoint | None = ...,
+        restored_in: builtins.int = ...,
+        restored_from: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["in_memory", b"in_memory", "restored", b"restored", "stored", b"stored"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["behind_since", b"behind_since", "in_memory", b"in_memory", "problem", b"problem", "restored", b"restored", "restored_from", b"restored_from", "restored_in", b"restored_in", "stored", b"stored"]) -> None: ...
+
+global___CheckpointStatus = CheckpointStatus
+
+@typing.final
 class NodeState(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -284,6 +351,7 @@ class NodeState(google.protobuf.message.Message):
     SUCCEEDED_FIELD_NUMBER: builtins.int
     LAUNCH_SUCCEEDED_FIELD_NUMBER: builtins.int
     MAY_PRELOAD_TORCH_FIELD_NUMBER: builtins.int
+    CHECKPOINT_STATUS_FIELD_NUMBER: builtins.int
     job: builtins.str
     node: builtins.int
     """Random, chosen by the agent."""
@@ -341,6 +409,10 @@ class NodeState(google.protobuf.message.Message):
 
     @property
     def silent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def checkpoint_status(self) -> global___CheckpointStatus:
+        """From the one node that keeps the list of the job's `meshkeeper://` checkpoints."""
+
     def __init__(
         self,
         *,
@@ -373,9 +445,10 @@ class NodeState(google.protobuf.message.Message):
         succeeded: builtins.bool = ...,
         launch_succeeded: builtins.bool = ...,
         may_preload_torch: builtins.bool = ...,
+        checkpoint_status: global___CheckpointStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "round", b"round", "seat", b"seat", "terms", b"terms", "wanted_rank", b"wanted_rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "age", b"age", "beacon", b"beacon", "checked", b"checked", "checkpoints", b"checkpoints", "dead", b"dead", "digest", b"digest", "failures", b"failures", "farewell", b"farewell", "gives_up", b"gives_up", "has_check", b"has_check", "host", b"host", "job", b"job", "launch_succeeded", b"launch_succeeded", "may_preload_torch", b"may_preload_torch", "node", b"node", "phase", b"phase", "release", b"release", "role", b"role", "round", b"round", "seat", b"seat", "serial", b"serial", "silent", b"silent", "started", b"started", "stopped", b"stopped", "store_address", b"store_address", "succeeded", b"succeeded", "terms", b"terms", "wanted_rank", b"wanted_rank", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "checkpoint_status", b"checkpoint_status", "round", b"round", "seat", b"seat", "terms", b"terms", "wanted_rank", b"wanted_rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_wanted_rank", b"_wanted_rank", "age", b"age", "beacon", b"beacon", "checked", b"checked", "checkpoint_status", b"checkpoint_status", "checkpoints", b"checkpoints", "dead", b"dead", "digest", b"digest", "failures", b"failures", "farewell", b"farewell", "gives_up", b"gives_up", "has_check", b"has_check", "host", b"host", "job", b"job", "launch_succeeded", b"launch_succeeded", "may_preload_torch", b"may_preload_torch", "node", b"node", "phase", b"phase", "release", b"release", "role", b"role", "round", b"round", "seat", b"seat", "serial", b"serial", "silent", b"silent", "started", b"started", "stopped", b"stopped", "store_address", b"store_address", "succeeded", b"succeeded", "terms", b"terms", "wanted_rank", b"wanted_rank", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_wanted_rank", b"_wanted_rank"]) -> typing.Literal["wanted_rank"] | None: ...
 
 global___NodeState = NodeState
