@@ -12,7 +12,7 @@ from ..durable import PutAccount
 from ..events import Event, EventKind
 from ..facts.diagnosis import Diagnosis, Verdict
 from ..facts.lifecycle import Presence
-from ..nodes import admission, causes, launches
+from ..nodes import admission, causes, launches, round_workers
 from ..state import Generation, Job
 from ..watching.reports import Reports
 from . import origins
@@ -35,8 +35,6 @@ LONGEST_RESTART = 3600.0
 
 _BEGINNINGS = (EventKind.FORMED, EventKind.RECOVERED, EventKind.RESIZED)
 _JUDGEMENTS = (EventKind.RESTARTED, EventKind.REPLACED, EventKind.SEATED, EventKind.ENDED)
-_ONE_FAULT_SECONDS = 5.0
-"""A host's workers die one after another, and a hung one is then killed. That is one fault."""
 _SHARE_WORTH_STORING = 0.01
 
 
@@ -55,7 +53,8 @@ class Bookkeeper:
         self._slowness: Slowness | None = None
         self._left_in_order: set[int] | None = None
         """The ranks that said goodbye to the last generation. None if this round had none."""
-        self._faulted_at: dict[str, float] = {}
+        self._faulted_in: dict[str, int] = {}
+        """By host: the last generation that it has made fail. However it did, that is one fault."""
 
     def update(self, reports: Reports | None) -> None:
         job, events = self.job, self.job.effects.events
@@ -135,8 +134,9 @@ class Bookkeeper:
         else:
             self._fail(origins.failed_at(ended, job.now), origin)
         # A launch knows better how workers died, and says so in its decisions.
-        if not launch or (origin.fault == origins.HANG and launch.cause.kind in ("", causes.HANG)):
-            self._add_faults(origin)
+        cause = launch.cause.kind if launch else ""
+        if not launch or cause == causes.HANG or (origin.fault == origins.HANG and not cause):
+            self._add_faults(origin, ended.roster.number)
 
     def _fail(self, at: float, origin: TroubleOrigin, noticed_at: float | None = None) -> None:
         """Training has stopped. As more becomes known, this is called again with its origin."""
@@ -210,22 +210,21 @@ class Bookkeeper:
         # Under attempts(), the job may have recovered before the node reports the death.
         if self._data.is_restarting or self.job.generation is None:
             self._fail(self.job.now, origin)
-        self._add_faults(origin)
+        self._add_faults(origin, round_workers.generation_hit(self.job, cause))
         if kind is EventKind.RESTARTED:
             if not origin.fault and cause.kind not in (causes.HANG, causes.SLOW):
                 self._account.end_trouble()
-            self._faulted_at, self._left_in_order = {}, None
+            self._faulted_in, self._left_in_order = {}, None
 
-    def _add_faults(self, origin: TroubleOrigin) -> None:
-        now = self.job.now
-        recent = {h: at for h, at in self._faulted_at.items() if now - at < _ONE_FAULT_SECONDS}
+    def _add_faults(self, origin: TroubleOrigin, failed_generation: int | None = None) -> None:
         for host in origin.faulty_hosts:
-            if host not in recent:
-                self._account.add_fault(host, origin.fault, now)
-                recent[host] = now
+            if failed_generation is None or self._faulted_in.get(host) != failed_generation:
+                self._account.add_fault(host, origin.fault, self.job.now)
+            if failed_generation is not None:
+                self._faulted_in[host] = failed_generation
         if origin.faulty_hosts:
             self._account.blame(origin.faulty_hosts)
-            self._faulted_at, self._is_changed = recent, True
+            self._is_changed = True
 
     # ---- Hangs and slowness
 

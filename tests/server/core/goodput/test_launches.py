@@ -5,6 +5,7 @@ import pytest
 from meshkeeper_server.core.events import Event, EventKind
 from meshkeeper_server.core.status import timeline
 from tests.server.core.nodes.cluster import LINE, Cluster, terms
+from tests.server.core.nodes.test_attempts import ElasticJob
 from tests.support.accounts import by_cause
 
 
@@ -95,6 +96,25 @@ def test_only_deaths_and_lost_nodes_are_faults(cluster):
     assert faults(cluster) == {"b": 1, "c": 1}
     restarts = {(x.host, x.site) for x in report(cluster).lost if x.cause == "restarting"}
     assert restarts == {("a", LINE), ("a", ""), ("b", ""), ("c", "")}
+
+
+def test_under_attempts_a_host_has_one_fault_for_each_generation_that_it_breaks(cluster):
+    job = ElasticJob(cluster, max_restarts=9)
+    job.kill(2)
+    job.kill(3)
+    cluster.wait(1)
+    job.connect_spares()
+    job.recover(2, 3)
+    assert faults(cluster) == {"b": 1}
+    job.replace(3)
+    assert faults(cluster) == {"b": 2}
+
+
+def test_a_frozen_node_is_one_fault(cluster):
+    _, b, _ = cluster.launch("abc", terms(hang_timeout=6))
+    cluster.wait(10)
+    b.is_frozen = True
+    assert cluster.next_round(200) == "ac" and faults(cluster) == {"b": 1}
 
 
 def test_the_wait_for_a_node_is_charged_to_the_host_that_was_lost(cluster):
