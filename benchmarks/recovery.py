@@ -90,7 +90,7 @@ class Run(contextlib.ExitStack):
             stderr=self._log,
         )
         self.enter_context(process)
-        self.callback(_kill_family, process)
+        self.callback(kill_family, process)
         return process
 
     def next_steps(self):
@@ -119,7 +119,7 @@ class Run(contextlib.ExitStack):
         return stepped - killed, stepped - max(record["ready"] for record in records)
 
 
-def _kill_family(process):
+def kill_family(process):
     if process.poll() is None:
         for member in [*psutil.Process(process.pid).children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
