@@ -108,22 +108,22 @@ class Workers:
         After a fault, a worker that handles the signal is mostly blocked for good, and a restart
         shouldn't wait for it. But a kill in the middle of a save would leave half a checkpoint.
         """
-        written = self._bytes_written()
+        written, deadline = self._bytes_written(), time.monotonic() + seconds
         for process in self._running():
             process.signal(number)
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0 and not self._wait(
-            min(left, _IDLE_SECONDS)
-        ):
-            before, written = written, self._bytes_written()
-            if only_while_writing and abs(written - before) < _WRITING_BYTES:
-                break
-        for process in self.processes.values():
-            process.signal(signal.SIGKILL)
-        self._wait(1)  # torch would warn of each process that it still finds.
-        self.context.close(signal.SIGKILL)
-        for process in self.processes.values():
-            process.discard()
+        try:
+            while not self._wait(min(deadline - time.monotonic(), _IDLE_SECONDS)):
+                before, written = written, self._bytes_written()
+                is_idle = abs(written - before) < _WRITING_BYTES
+                if time.monotonic() >= deadline or (only_while_writing and is_idle):
+                    break
+        finally:
+            for process in self.processes.values():
+                process.signal(signal.SIGKILL)
+            self._wait(1)  # torch would warn of each process that it still finds.
+            self.context.close(signal.SIGKILL)
+            for process in self.processes.values():
+                process.discard()
 
     def _wait(self, seconds: float) -> bool:
         """Returns whether all have ended."""

@@ -76,6 +76,7 @@ class Sidecar:
         """It needn't be waited for, since workers keep trying its socket."""
         arguments = ["sidecar", "--listen", self.address, "--upstream", self._upstream]
         settings = {k: v for k, v in os.environ.items() if k.startswith(_CREDENTIALS)}
+        settings["PYTHONSAFEPATH"] = "1"  # It runs in the user's folder, whose files aren't for it.
         with (self._folder / "sidecar.log").open("wb") as log:
             self._process = children.start("meshkeeper_server", arguments, Path(), log, settings)
         self._started_at = time.monotonic()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from meshkeeper.cli.main import main
-from tests.client.agent.kit import SCRIPTS, STOCK
+from tests.client.agent.kit import SCRIPTS, STOCK, are_gone
 from tests.support.ports import free_port
 
 PROBE = SCRIPTS / "probe.py"
@@ -81,6 +81,18 @@ def test_another_program_gets_torchruns_variables_and_signals_and_is_restarted(i
     signals = next(text for text in stock.output.splitlines() if "SigIgn" in text).split(",")[1]
     assert node.output.count(f"rank 0,{signals}\n") == 3
     assert node.output.endswith("rank 0 on b exited with status 3\n")
+
+
+def test_a_second_ctrl_c_ends_workers_that_ignore_the_first(idle_cluster):
+    line = "trap 'echo saving' INT; echo training; while true; do sleep 1; done"
+    node = idle_cluster.start("a", "--no-python", "--tee=3", program=("sh", "-c", line))
+    node.says("training")
+    processes = node.processes()
+    node.signal(signal.SIGINT)
+    node.says("saving")
+    node.signal(signal.SIGINT)
+    assert node.status() == 128 + signal.SIGINT
+    assert are_gone(processes)
 
 
 @pytest.mark.parametrize(

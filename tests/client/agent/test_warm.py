@@ -6,10 +6,15 @@ import site
 
 import pytest
 
+from tests.support.waiting import wait_until
+
 # An installed package. As it loads, it reads all that a script might have changed.
 PACKAGE = """
 import json, os, random, sys, time
 loaded_at = time.time()
+if os.path.exists("fail-once"):
+    os.remove("fail-once")
+    raise OSError("the disk is away")
 try:
     import decimal
 except ImportError:
@@ -81,6 +86,17 @@ def test_a_standby_is_dropped_once_the_script_is_edited(idle_cluster, start):
     (idle_cluster.folder / "script.py").write_text(f"import os; os.environ['MODE'] = 'new'{SCRIPT}")
     os.kill(idle_cluster.starts(1)[0]["pid"], signal.SIGKILL)
     assert idle_cluster.starts(2)[1]["result"][0][0] == "new"
+
+
+def test_a_standby_whose_import_fails_starts_cold(idle_cluster, start):
+    node = start("a", ["pass"])
+    (cold,) = idle_cluster.starts(1)
+    (failing := idle_cluster.folder / "fail-once").touch()
+    wait_until(lambda: not failing.exists())
+    os.kill(cold["pid"], signal.SIGKILL)
+    assert not idle_cluster.starts(2)[1]["was_early"]
+    assert node.output.count("restarts its workers") == 1
+    assert "the disk is away" not in node.output
 
 
 @pytest.mark.slow

@@ -55,7 +55,9 @@ def _run_agent(options: LaunchOptions, started_at: float, stack: ExitStack) -> i
     from ..._agent.main import run_agent
     from ..._agent.reaper import Reaper
 
-    folder = Path(tempfile.mkdtemp(prefix="meshkeeper-"))
+    # The sidecar's socket goes in this folder, and a socket's path has at most 107 bytes.
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= 70
+    folder = Path(tempfile.mkdtemp(prefix="meshkeeper-", dir=None if is_short else "/tmp"))
     # systemd removes what has lain in /tmp for some days, but leaves a locked folder alone.
     with suppress(OSError):
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
