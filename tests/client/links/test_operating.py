@@ -105,7 +105,7 @@ def test_an_earlier_sidecar_carries_links_and_an_earlier_coordinator_is_named(
     server, ranks, tmp_path
 ):
     def too_old(me):
-        assert "Upgrade it" in refusal(MeshkeeperError, as_job("engine").link, "weights", PAIR)
+        assert "Upgrade coordinators first" in refusal(MeshkeeperError, as_job, "engine")
 
     (tmp_path / "released").mkdir()
     released = extract(tmp_path / "released")
