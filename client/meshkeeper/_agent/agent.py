@@ -23,6 +23,8 @@ from .workers import Workers
 
 _LONGEST_PAUSE = 0.1
 """A longer `--monitor-interval` would only delay signals and restarts."""
+_VERDICT_SECONDS = 15.0
+"""The time left to the coordinator, whose account of a hang is the better one."""
 _FAILURES_REPORTED = 16
 _NO_STORE = "localhost:0"
 
@@ -127,6 +129,7 @@ class Agent:
 
     def _monitor(self, workers: Workers, orders: pb.Orders) -> None:
         workers.kill(orders.kill)
+        self._kill_if_frozen(workers, orders)
         failures = workers.failures()
         have_succeeded = workers.have_succeeded(but=orders.forgiven)
         if self._signal:  # The workers may have got it too, and then an exit with 0 is no success.
@@ -138,6 +141,16 @@ class Agent:
             self._finish_line.arrive(orders)
         elif not self._check.is_running and workers.replace(orders.replace):
             self._check.start()
+
+    def _kill_if_frozen(self, workers: Workers, orders: pb.Orders) -> None:
+        """The coordinator learns of a hang from the ranks that wait, and here none may be left."""
+        limit = self._options.terms.hang_timeout
+        if limit and workers.seconds_frozen() >= limit + _VERDICT_SECONDS * (
+            orders.round.nodes > 1
+        ):
+            host = self._node.state.host
+            self._node.say_once(f"kills the workers on {host}, because a signal has stopped them")
+            workers.kill([process.pid for process in workers.processes.values()])
 
     def _stop_workers(self, number: signal.Signals, gently: bool) -> None:
         state = self._node.state

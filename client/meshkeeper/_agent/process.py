@@ -81,6 +81,11 @@ class WorkerProcess:
             return os.getsid(pid) == self.pid
         return False
 
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
     def bytes_written(self) -> int:
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)

@@ -40,6 +40,7 @@ class Workers:
         """By local rank, until the worker is replaced."""
         self._replace_at: dict[int, tuple[float, float]] = {}
         """By local rank: when its next spare may start, and the pause before the one after."""
+        self._frozen_seconds, self._looked_at = 0.0, time.monotonic()
         self.processes = {
             rank: standbys.obtain(plan, rank, as_spares) for rank in plan.environments
         }
@@ -60,6 +61,15 @@ class Workers:
 
     def have_succeeded(self, but: Collection[int]) -> bool:
         return all(p.exit_code == 0 or p.pid in but for p in self.processes.values())
+
+    def seconds_frozen(self) -> float:
+        """For how long all have been stopped by a signal. It must be asked often."""
+        before, self._looked_at = self._looked_at, time.monotonic()
+        # A scheduler that suspends a job stops the agent too, and that time doesn't count.
+        self._frozen_seconds += min(self._looked_at - before, 1.0)
+        if not any(self._running()) or not all(process.is_frozen() for process in self._running()):
+            self._frozen_seconds = 0.0
+        return self._frozen_seconds
 
     def kill(self, pids: Collection[int]) -> None:
         """Kill each worker that is one of these processes, or has started one of them."""

@@ -117,6 +117,16 @@ def test_a_drained_node_exits_with_0_and_a_spare_takes_over(idle_cluster, server
     assert [spare.status() for spare in spares] == [0, 0]
 
 
+def test_a_hang_timeout_also_ends_a_job_whose_only_worker_is_stopped(idle_cluster):
+    node = idle_cluster.start("a", "--hang-timeout", 0.5)
+    idle_cluster.starts(1)
+    idle_cluster.plant(0, "freeze")
+    idle_cluster.starts(2)
+    idle_cluster.finish()
+    assert node.status() == 0
+    assert "kills the workers on a, because a signal has stopped them" in node.output
+
+
 def test_nothing_outlives_an_agent_that_is_killed(idle_cluster):
     node = idle_cluster.start("a", "--nproc-per-node", 2)
     idle_cluster.starts(2)
