@@ -99,6 +99,7 @@ class Reporter:
         self._told_waits: Waits | None = None
         self._told_meshes: tuple[Conversation, tuple[Mesh, ...]] | None = None
         self._told_of_exit: Conversation | None = None
+        self._seen_moving_in: Conversation | None = None
         self._next_repeat = 0.0
         self._has_operated = self._is_exiting = False
         self._exit_is_known = threading.Event()
@@ -166,6 +167,7 @@ class Reporter:
             if conversation:
                 self._watch_signals_in(conversation.generation)
                 self._tell_standstill(conversation)
+                self._hurry_pace(conversation)
             if time.monotonic() >= self._next_pace:
                 self._send_pace(conversation)
             if conversation and message and message.generation == conversation.generation:
@@ -186,12 +188,7 @@ class Reporter:
         slept = min(elapsed, self._interval + _USUAL_LATENESS)
         # In a large job, a second's wait in each step would bring a flood of reports.
         sampler.be_more_patient(self._line.claim.world_size / _PACES_PER_SECOND)
-        was_still = sampler.still_seconds >= _PAUSE_SECONDS or not sampler.has_operated
         sampler.sample(slept, elapsed - slept)
-        is_moving = sampler.has_operated and not sampler.still_seconds
-        # The next pace would date the end of a start or of a pause up to seconds late.
-        if was_still and is_moving and self._line.claim.rank == 0:
-            self._next_pace = 0.0
         self._has_operated = sampler.has_operated
         # A sample that read the recorder's entries says nothing of the usual cost.
         cost = min(time.thread_time() - cost, 2 * _SHARE_OF_A_CORE * self._interval)
@@ -214,6 +211,16 @@ class Reporter:
             has_operated=self._has_operated or self._is_exiting,
             exiting=self._is_exiting,
         )
+
+    def _hurry_pace(self, conversation: Conversation) -> None:
+        """The next pace would date the end of a start or of a pause up to seconds late."""
+        sampler = self.sampler
+        if sampler is None or not sampler.has_operated or self._line.claim.rank != 0:
+            return
+        if sampler.still_seconds >= _PAUSE_SECONDS:
+            self._seen_moving_in = None
+        elif not sampler.still_seconds and self._seen_moving_in != conversation:
+            self._seen_moving_in, self._next_pace = conversation, 0.0
 
     def _send_pace(self, conversation: Conversation | None) -> None:
         now, claim, sampler = time.monotonic(), self._line.claim, self.sampler

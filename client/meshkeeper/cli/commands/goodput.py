@@ -16,6 +16,7 @@ from ..coordinator import RemoteCoordinator
 from ..output.tables import print_document, safe_lines, table
 
 _MOST_ROWS = 8
+_LEAST_SHOWN = 0.05
 _PARTING_SECONDS = 2.0
 
 
@@ -53,7 +54,8 @@ def _text(job: str, report: Goodput) -> str:
         f"{job} has a goodput of {report.useful_seconds / report.seconds:.1%}: "
         f"{span(report.useful_seconds)} of {span(report.seconds)} were useful."
     ]
-    shown, rest = report.lost[:_MOST_ROWS], report.lost[_MOST_ROWS:]
+    lost = [loss for loss in report.lost if loss.seconds >= _LEAST_SHOWN]
+    shown, rest = lost[:_MOST_ROWS], lost[_MOST_ROWS:]
     rows = [(x.cause, x.seconds, x.host, x.site) for x in shown]
     if rest:
         rows.append((f"{len(rest)} more", sum(loss.seconds for loss in rest), "", ""))
@@ -63,7 +65,7 @@ def _text(job: str, report: Goodput) -> str:
             for cause, seconds, host, site in rows
         )
         lines.append(table([("", "LOST TO", "TIME", "SHARE", "HOST", "SITE"), *cells]))
-    if report.maybe_redone_seconds:
+    if report.maybe_redone_seconds >= _LEAST_SHOWN:
         lines.append(
             f"Up to {span(report.maybe_redone_seconds)} of the useful time may have been redone: "
             "it came before a restart whose checkpoint isn't known."

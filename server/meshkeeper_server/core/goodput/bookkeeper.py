@@ -28,7 +28,7 @@ from .account import (
     Account,
 )
 from .origins import TroubleOrigin
-from .slowness import Slowness
+from .slowness import Slowness, earliest_measurable
 
 LONGEST_RESTART = 3600.0
 """A failed job that has no workers for longer than this was idle, and not restarting."""
@@ -191,8 +191,8 @@ class Bookkeeper:
             self._note_wait(event.diagnosis)
         elif event.kind is EventKind.RESTORED and event.saved_at is not None:
             self.note_restored(event.saved_at)
-        elif event.kind is EventKind.SLOW and event.diagnosis:
-            self._begin_slowness(event.diagnosis)
+        elif event.kind is EventKind.SLOW and event.diagnosis and data.occupation.cause == SLOW:
+            self._begin_slowness(event.diagnosis, self.job.now)  # Other ranks are slow now.
         elif event.decision and event.kind is EventKind.FINISHED:
             self._finish()
         elif event.decision and event.kind in _JUDGEMENTS and event.decision.cause.kind:
@@ -243,14 +243,11 @@ class Bookkeeper:
             self._data.longest_wait.CopyFrom(wait)
             self._is_changed = True
 
-    def _begin_slowness(self, diagnosis: Diagnosis) -> None:
-        if self._data.is_open and self._data.occupation.cause in (USEFUL, SLOW):
-            origin = origins.of_verdict(diagnosis)
-            self._switch(
-                Occupation(cause=SLOW, host=origin.host, site=origin.site), diagnosis.since
-            )
-            self._slowness = Slowness(self._data.booked_until)
-            self._add_faults(origin)
+    def _begin_slowness(self, diagnosis: Diagnosis, since: float) -> None:
+        origin = origins.of_verdict(diagnosis)
+        self._switch(Occupation(cause=SLOW, host=origin.host, site=origin.site), since)
+        self._slowness = Slowness(self._data.booked_until)
+        self._add_faults(origin)
 
     def _measure_slowness(self, diagnosis: Diagnosis, reports: Reports) -> None:
         job, occupation, slowness = self.job, self._data.occupation, self._slowness
@@ -307,12 +304,14 @@ class Bookkeeper:
             is_seen = first.watched and not self._is_taken_over
             self._go_on_with(self._starting() if is_seen else UNKNOWN)
             return
-        is_slow = job.diagnosis is not None
-        if not data.is_open or data.occupation.cause != (SLOW if is_slow else USEFUL):
+        is_still_slow = job.diagnosis is not None and data.occupation.cause == SLOW
+        if not (data.is_open and (is_still_slow or data.occupation.cause == USEFUL)):
             self._resume_training(operated_at)
         if job.diagnosis:
             if data.occupation.cause != SLOW:
-                self._begin_slowness(job.diagnosis)
+                self._begin_slowness(
+                    job.diagnosis, earliest_measurable(job.diagnosis, reports.paces)
+                )
             self._measure_slowness(job.diagnosis, reports)
 
     def _resume_training(self, operated_at: float) -> None:

@@ -13,7 +13,7 @@ from ..watching.watches import Watches
 from .account import UNKNOWN, interrupted
 from .bookkeeper import Bookkeeper
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.9, 60.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.7, 60.0
 _PRECISION = 0.001
 """The share of the youngest job's life that may pass between two heartbeats."""
 

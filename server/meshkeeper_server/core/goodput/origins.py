@@ -20,7 +20,7 @@ from ..state import Generation, Worker
 
 DEATH, HANG, SLOW = "death", "hang", "slow"
 
-_HUNG = (Cause.IDLE, Cause.SILENT, Cause.DISCONNECTED, Cause.LOST)
+_HUNG = (Cause.IDLE, Cause.SILENT)
 _SAVING = ("torch/serialization.py", "torch/distributed/checkpoint/")
 _REQUESTS_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _MOST_HOSTS = 8
@@ -63,7 +63,11 @@ def _is_saving(culprit: Culprit) -> bool:
 
 def of_generation(generation: Generation, hang: Diagnosis | None) -> TroubleOrigin:
     """Of a generation that has failed, after `hang` if there was one."""
-    if hang and hang.verdict in (Verdict.STALLED, Verdict.MISMATCH):
+    # Until a dead worker's grace is over, a job that waits for it is only stalled.
+    awaits_the_dead = hang is not None and (
+        hang.verdict is Verdict.LOST or any(c.cause is Cause.DISCONNECTED for c in hang.culprits)
+    )
+    if hang and hang.verdict.is_hang and not awaits_the_dead:
         return of_verdict(hang)
     failure, dead = generation.first_failure, _dead(generation)
     if failure and not any(_died_at(seat) < failure.at - _AT_ONCE_SECONDS for seat in dead):
@@ -72,7 +76,7 @@ def of_generation(generation: Generation, hang: Diagnosis | None) -> TroubleOrig
         dead = [seat for seat in dead if seat.changed_at < recovery.since + _NOTICED_SECONDS]
     if len(dead) == len(generation.seats):
         # With no witness, the job was cancelled or is out of reach, unless a rank was waited for.
-        waited_for = hang.culprit_ranks if hang and hang.verdict is Verdict.LOST else ()
+        waited_for = hang.culprit_ranks if hang and awaits_the_dead else ()
         dead = [seat for seat in dead if seat.claim.rank in waited_for]
     elif not recovery and len(dead) > 1:  # The launcher has killed all but the first.
         dead = [min(dead, key=_died_at)] if all(seat.has_said_hello for seat in dead) else []

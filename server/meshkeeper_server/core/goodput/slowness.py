@@ -16,6 +16,14 @@ from ..watching.paces import PaceRecord
 _PEERS = 16
 
 
+def earliest_measurable(diagnosis: Diagnosis, paces: Mapping[int, PaceRecord]) -> float:
+    """The paces may reach back beyond the verdict's window, and so may the slowness."""
+    own = paces.get(diagnosis.culprits[0].rank)
+    if own is None or diagnosis.culprits[0].cause is not Cause.SLOW:
+        return diagnosis.since
+    return min(diagnosis.since, own.at - sum(pace.seconds for pace in own.paces))
+
+
 class Slowness:
     def __init__(self, since: float) -> None:
         self.since = self.measured_until = since

@@ -214,3 +214,12 @@ def test_a_worker_that_is_restarted_on_a_bad_host_gives_way_to_a_spare(story):
         worker.recover()
     story.wait(1)
     assert spare.seat() == (3, 4) and not restarted.told(m.Joined)
+
+
+def test_slowness_that_moves_to_another_rank_is_charged_to_each_host_in_turn(story):
+    job = Watched(story)
+    job.train(30, EVEN)
+    job.train(100, ONE_SLOW)
+    job.train(100, ONE_SLOW[::-1])
+    slow = {loss.host: loss.seconds for loss in report(story).lost if loss.cause == "slow"}
+    assert slow == pytest.approx({"node-2": 60, "node-1": 60}, abs=8)
