@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.deploy import operators
 from tests.deploy.chart import EXAMPLE_VALUES, MODES, example, find
 from tests.deploy.pods import Pod
@@ -175,6 +177,7 @@ def example_jobset():
     return operators.jobset_of(find(objects, "TrainingRuntime"), find(objects, "TrainJob"))
 
 
+@pytest.mark.long
 def test_the_trainjob_s_spare_takes_over_from_a_killed_pod(cluster, namespace, cores):
     inject(cluster)
     found = pods_of(cluster, operators.job_of(example_jobset()))
