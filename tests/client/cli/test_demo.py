@@ -62,6 +62,31 @@ def test_a_hang_is_named_and_ends_when_the_user_says_so(alone, scratch, cores):
     assert os.listdir(scratch) == []
 
 
+@pytest.mark.slow
+def test_both_launchers_outlive_a_kill_and_a_hang_with_the_same_weights(alone, scratch, cores):
+    alone.environment |= {"MESHKEEPER_JOB": "mine", "MESHKEEPER_TLS_CA": "absent"}
+    with alone.start("demo", "--failures", cwd=scratch) as process:
+        try:
+            output, errors = process.communicate()
+        except BaseException:  # After the test's timeout, show how far the demo has come.
+            process.send_signal(signal.SIGINT)
+            print(process.communicate())
+            raise
+    print(output)
+    assert (process.returncode, errors) == (0, "")
+    assert os.listdir(scratch) == []
+    assert re.search(r"because rank 1 on \S+ was killed by SIGKILL", output)
+    assert re.search(r"because .*rank 1.* train\.py:\d+ in load_batch", output)
+
+    rows = {what: cells for what, *cells in (re.split("  +", row) for row in output.splitlines())}
+    stock, ours = rows["final weights' hash"]
+    assert stock == ours
+    assert rows["restarts"][1] == "2"
+    for fault, least in (("kill", 0), ("hang", 5)):
+        stock, ours = (float(cell.split()[0]) for cell in rows[f"from the {fault} to a step"])
+        assert min(stock, ours) > least
+
+
 def test_ctrl_c_ends_the_demo_and_leaves_nothing(alone, scratch):
     with alone.start("demo") as process:
         assert any("importing torch" in line for line in process.stdout)

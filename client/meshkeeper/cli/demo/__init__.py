@@ -1,1 +1,1 @@
-"""`meshkeeper demo`. Only `launcher`, `measuring` and `train` import torch, in other processes."""
+"""`meshkeeper demo`. The modules that import torch run only in other processes."""

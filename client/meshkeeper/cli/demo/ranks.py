@@ -15,15 +15,20 @@ from ..._runtime import children
 from .plan import DemoLaunch
 
 
+def rank_settings(folder: Path) -> dict[str, str]:
+    """The variables that keep ranks on the CPU and on loopback, and their files in `folder`."""
+    return {
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "TMPDIR": str(folder),  # torch makes a cache folder there.
+    }
+
+
 class DemoRanks:
     def __init__(self, folder: Path) -> None:
         self._log = folder / "ranks.log"
-        settings = {
-            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",
-            "TMPDIR": str(folder),  # torch makes a cache folder there.
-        }
+        settings = rank_settings(folder)
         with self._log.open("wb") as log:
             self._process = children.start(f"{__package__}.launcher", [], folder, log, settings)
 
