@@ -300,6 +300,10 @@ class MeshClient:
         arguments = LoopArguments.of(shrink_after, min_world_size, max_failures)
         self._check_open()
         from ._elastic.loop import Loop  # It imports DTensor, which takes a second.
+        from .checkpoint import MeshkeeperFileSystem
+
+        # The agents' list of checkpoints outlives a lost node only through a restart of all ranks.
+        MeshkeeperFileSystem().step_aside()
 
         with self._process.request():
             membership = self._membership

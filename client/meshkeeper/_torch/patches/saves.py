@@ -195,7 +195,9 @@ def _remove_old_metadata(plain: Callable[..., Any], writer: Any, plans: list[Any
     """One rank runs this, once all have planned the save and before any of them writes."""
     metadata = writer.fs.concat_path(writer.path, ".metadata")
     has_usual_file_names = any(plan.storage_data is None for plan in plans)
-    if has_usual_file_names and writer.fs.exists(metadata):
+    # In a job's memory, the old version stays whole until the new one is.
+    is_versioned = getattr(getattr(writer.fs, "fs", None), "has_memory", False)
+    if has_usual_file_names and not is_versioned and writer.fs.exists(metadata):
         _unless_interrupted(writer.fs.rm_file, metadata)
     return plain(writer, plans)
 
