@@ -1,0 +1,1 @@
+"""`protect(trainer)` for training frameworks. Nothing else in Meshkeeper depends on these."""
