@@ -15,6 +15,7 @@ from .._arguments import settings
 from .._torch.patches.elastic_agent import TorchAgent
 from .finish_line import FinishLine
 from .hooks import FailureReports, NodeCheck
+from .memory.launch_memory import LaunchMemory
 from .node import LaunchEnded, LocalNode
 from .options import LaunchOptions
 from .reaper import Reaper
@@ -26,6 +27,7 @@ _LONGEST_PAUSE = 0.1
 _VERDICT_SECONDS = 15.0
 """The time left to the coordinator, whose account of a hang is the better one."""
 _FAILURES_REPORTED = 16
+_FINISHED = "has finished"
 _NO_STORE = "localhost:0"
 
 
@@ -46,6 +48,7 @@ class Agent:
         self._check = NodeCheck(options.check, node, reaper)
         self._reports = FailureReports(options.on_failure, node, reaper)
         self._finish_line = FinishLine(node)
+        self._memory = LaunchMemory(node, folder, options.checkpoint_memory)
         self._workers: Workers | None = None
         self._signal: signal.Signals | None = None
         node.on_decision = self._on_decision
@@ -59,12 +62,14 @@ class Agent:
         try:
             while not (farewell := self._follow(self._next_orders())):
                 self._reports.poll()
+                self._memory.report()
         finally:
             self._stop_workers(self._signal or signal.SIGTERM, gently=False)
             self._standbys.close()
             self._check.kill()
-            self._node.leave(farewell or self._node.state.farewell or "has exited")
-            self._reports.wait()
+            with self._memory.leaving(farewell == _FINISHED, is_content=bool(farewell)):
+                self._node.leave(farewell or self._node.state.farewell or "has exited")
+                self._reports.wait()
 
     def _next_orders(self) -> pb.Orders:
         if self._upkeep:
@@ -75,7 +80,7 @@ class Agent:
         """Take one step toward the orders. Returns the reason, if the node is to exit with 0."""
         if orders.duty == pb.DUTY_FINISHED or self._finish_line.is_crossed_unheard(orders):
             self._finish_line.wait_for_the_others()
-            return "has finished"
+            return _FINISHED
         if orders.duty == pb.DUTY_FAILED:
             raise LaunchEnded(orders.decisions[-1].text)
         if self._signal or orders.drain:
@@ -111,6 +116,8 @@ class Agent:
             succeeded=False,
         )
         os.environ[settings.ROUND] = orders.round.id
+        if not is_spare:
+            self._memory.begin_round(orders, address)
         plan = self._torch.plan(orders.round, orders.seat, address or _NO_STORE)
         self._workers = Workers(plan, self._options, self._standbys, is_spare, self._catch_signals)
         self.failures = self._workers.failures_by_rank
@@ -162,6 +169,7 @@ class Agent:
             is_patient = gently or self._options.has_shutdown_timeout
             workers.stop(number, self._torch.shutdown_seconds, only_while_writing=not is_patient)
             self._torch.end_round()
+            self._memory.end_round()
         phase = pb.NODE_PHASE_READY if state.phase == pb.NODE_PHASE_RUNNING else state.phase
         self._update(phase=phase, stopped=max(state.started, state.stopped))
 

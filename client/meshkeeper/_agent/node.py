@@ -52,6 +52,7 @@ class LocalNode:
         self.job, self.settings = node_settings.job, node_settings
         self.on_decision: Callable[[pb.Decision], None] = lambda decision: self.say(decision.text)
         host = node_settings.own_address or reachable_host(node_settings.addresses)
+        self.own_address = host
         self.store = RoundStore(host, node_settings.store_port)
         self._beacon = beacon.Beacon(host)
         state.job, state.node, state.release = self.job, secrets.randbits(63) + 1, RELEASE

@@ -48,6 +48,7 @@ class LaunchOptions:
     rules: str
     check: str
     on_failure: str
+    checkpoint_memory: int | None
     notices: list[str]
     """Of flags that have no effect, each to follow the job's name."""
 
@@ -96,6 +97,7 @@ def parse(words: Sequence[str]) -> LaunchOptions:
         rules=os.path.abspath(args.rules) if args.rules else "",
         check=args.check or "",
         on_failure=args.on_failure or "",
+        checkpoint_memory=args.checkpoint_memory,
         notices=list(_notices(args, is_watched)),
     )
 
@@ -142,7 +144,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     # argparse refuses an ambiguous abbreviation even among the script's own arguments.
     add("--h", action="help", help=argparse.SUPPRESS)
+    add(
+        "--checkpoint-memory",
+        type=_size,
+        metavar="SIZE",
+        help="this node's memory for meshkeeper:// files, as in 200GiB (default: a quarter of all)",
+    )
     return parser
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is no size, such as 512MiB or 200GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def _seconds(text: str) -> float:
