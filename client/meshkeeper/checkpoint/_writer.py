@@ -6,7 +6,8 @@ import errno
 import io
 import os
 import shutil
-from contextlib import suppress
+import sys
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from . import _paths as paths
@@ -23,7 +24,7 @@ class MemoryWriter(io.RawIOBase):
         self._position = self._size = self._reserved = 0
         self._through: IO[bytes] | None = None
         """The file at storage that takes the place of a buffer for which there is no room."""
-        self._is_open = self.is_discarded = False
+        self._is_open, self._on_exit = False, ExitStack()
         self._round, self._channel = agent.round, Channel.to(agent.address)
         try:
             opened = self._call("create", path=path)
@@ -73,7 +74,16 @@ class MemoryWriter(io.RawIOBase):
         finally:
             super().close()
 
+    def __enter__(self) -> MemoryWriter:
+        # torch would spend half of a save on a CRC of each tensor, which its loader never checks.
+        torch = sys.modules.get("torch")
+        if torch and self.path.endswith(".distcp") and torch.serialization.get_crc32_options():
+            torch.serialization.set_crc32_options(False)
+            self._on_exit.callback(torch.serialization.set_crc32_options, True)
+        return self
+
     def __exit__(self, kind: Any, *rest: Any) -> None:
+        self._on_exit.close()
         if kind:
             self.discard()
         self.close()
@@ -93,7 +103,6 @@ class MemoryWriter(io.RawIOBase):
 
     def discard(self) -> None:
         if self._is_open and os.getpid() == self._pid:
-            self.is_discarded = True
             self._let_go()
             if self._through:
                 with suppress(OSError):

@@ -22,6 +22,7 @@ def test_what_torch_saves_loads_here_and_without_meshkeeper(memories, run, monke
     dcp.save({**state, "step": 0}, checkpoint_id=f"{url}/last")
     dcp.async_save(state, checkpoint_id=f"{url}/last").result()
     dcp.save(state, checkpoint_id=f"{url}/own", use_collectives=False)
+    assert torch.serialization.get_crc32_options()
     torch.save(state, files.open(f"{url}/one.pt", "wb"))
     assert torch.equal(torch.load(files.open(f"{url}/one.pt"))["weight"], state["weight"])
     for path in (f"{url}/last", f"{url}/own", run / "last", run / "own"):
