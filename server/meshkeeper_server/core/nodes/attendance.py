@@ -44,6 +44,8 @@ def on_call(job: Job, state: pb.NodeState) -> Node:
         nodes.notes.checkpoint_at = now
     launch = launches.live(job)
     seat = launch and launches.seat_of(job, launch, node)
+    if seat and before.serial and state.round.restarts:
+        _note_restore(job, before.checkpoint_status, state.checkpoint_status)
     # Waking all nodes for a change of any node would make a restart cost the square of their count.
     if seat and seat.node_rank == 0 and _for_its_peers(before) != _for_its_peers(state):
         job.effects.has_orders = True
@@ -56,6 +58,15 @@ def on_call(job: Job, state: pb.NodeState) -> Node:
 def _note_first_contact(job: Job) -> None:
     if not job.nodes.by_id:
         job.nodes.since, job.nodes.is_taken_over = job.now, launches.live(job) is not None
+
+
+def _note_restore(job: Job, before: pb.CheckpointStatus, status: pb.CheckpointStatus) -> None:
+    if status.restored_in > before.restored_in:
+        source, saved_at = status.restored_from, status.restored.saved_at or None
+        number = job.generation_number
+        job.journal.add(
+            Event(job.now, EventKind.RESTORED, number, source=source, saved_at=saved_at)
+        )
 
 
 def _says_the_same(before: pb.NodeState, state: pb.NodeState) -> bool:
