@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from meshkeeper_proto.v1.nodes_pb2 import NodeSummary
+from meshkeeper_proto.v1.nodes_pb2 import CheckpointStatus, NodeSummary
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,7 @@ class NodesStatus:
     waiting_seconds: float = 0.0
     listed: tuple[NodeSummary, ...] = ()
     """Only in a status with waits. Those with a seat come first, by node rank."""
+    checkpoints: CheckpointStatus | None = None
 
 
 NO_NODES = NodesStatus()
