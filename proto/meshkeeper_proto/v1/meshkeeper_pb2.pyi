@@ -2367,6 +2367,7 @@ class JobDescription(google.protobuf.message.Message):
     LINKS_FIELD_NUMBER: builtins.int
     WATCHED_MESHES_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     recovery: builtins.str
     """How far a recovery has come; empty when there is none."""
     @property
@@ -2393,6 +2394,10 @@ class JobDescription(google.protobuf.message.Message):
 
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[meshkeeper_proto.v1.nodes_pb2.NodeSummary]: ...
+    @property
+    def checkpoints(self) -> meshkeeper_proto.v1.nodes_pb2.CheckpointStatus:
+        """Unset unless a running launch saves through `meshkeeper://`."""
+
     def __init__(
         self,
         *,
@@ -2406,9 +2411,10 @@ class JobDescription(google.protobuf.message.Message):
         links: collections.abc.Iterable[global___LinkSummary] | None = ...,
         watched_meshes: collections.abc.Iterable[global___Mesh] | None = ...,
         nodes: collections.abc.Iterable[meshkeeper_proto.v1.nodes_pb2.NodeSummary] | None = ...,
+        checkpoints: meshkeeper_proto.v1.nodes_pb2.CheckpointStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "nodes", b"nodes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits", "watched_meshes", b"watched_meshes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "errors", b"errors", "links", b"links", "lost", b"lost", "meshes", b"meshes", "nodes", b"nodes", "pins", b"pins", "recovery", b"recovery", "summary", b"summary", "waits", b"waits", "watched_meshes", b"watched_meshes"]) -> None: ...
 
 global___JobDescription = JobDescription
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import NamedTuple
 
@@ -183,4 +184,26 @@ def _job_metrics(jobs: list[JobStatus]) -> list[Metric]:
             for job in jobs:
                 family.add_metric([job.name], read(job))
             families.append(family)
-    return families
+    return [*families, *_checkpoint_metrics(jobs)]
+
+
+def _checkpoint_metrics(jobs: list[JobStatus]) -> list[Metric]:
+    """Only of jobs that save through `meshkeeper://`."""
+    age = GaugeMetricFamily(
+        "meshkeeper_checkpoint_age_seconds",
+        "The age of the newest checkpoint that is safe in memory, or at storage.",
+        labels=[_JOB, "place"],
+    )
+    lag = GaugeMetricFamily(
+        "meshkeeper_storage_lag_seconds",
+        "For how long storage has been behind the job's memory, or 0.",
+        labels=[_JOB],
+    )
+    now = time.time()
+    for job in jobs:
+        if status := job.nodes.checkpoints:
+            lag.add_metric([job.name], max(0, now - (status.behind_since or now)))
+            for place, saved in (("memory", status.in_memory), ("storage", status.stored)):
+                if saved.path:
+                    age.add_metric([job.name, place], max(0, now - saved.saved_at))
+    return [age, lag]

@@ -14,6 +14,8 @@ from ..security.rights import Rights
 _GATHERING_SECONDS = 3.0
 """A node without a launch is answered this often, so that it can say what it waits for."""
 _LONGEST_ADDRESS = 300
+_LONGEST_PATH = 4096
+_LATEST_TIME = 2**35
 _MOST_FAILURES = 64
 _MOST_ROUNDS = 2**31
 
@@ -67,6 +69,7 @@ def _check(state: pb.NodeState) -> None:
         raise InvalidConfigError(
             f"a node reports {len(state.failures)} failures; the limit is {_MOST_FAILURES}"
         )
+    _check_checkpoints(state.checkpoint_status)
     is_round = round_.launch and round_.id and 0 < round_.nodes <= terms.max_nodes
     if state.HasField("round") and not (
         is_round and round_.restarts < round_.number < _MOST_ROUNDS
@@ -75,3 +78,15 @@ def _check(state: pb.NodeState) -> None:
     is_seat = seat.node == state.node and seat.workers and seat.node_rank < round_.nodes
     if state.HasField("seat") and not is_seat:
         raise InvalidConfigError("a node's state has a seat that is not its own")
+
+
+def _check_checkpoints(status: pb.CheckpointStatus) -> None:
+    saved = status.in_memory, status.stored, status.restored
+    for text in (status.problem, *(checkpoint.path for checkpoint in saved)):
+        if len(text) > _LONGEST_PATH or not text.isprintable():
+            raise InvalidConfigError(f"{quoted(text)}, of a checkpoint, is too long or unprintable")
+    for moment in (status.behind_since, *(checkpoint.saved_at for checkpoint in saved)):
+        if not 0 <= moment < _LATEST_TIME:
+            raise InvalidConfigError(f"{moment} is no time at which a checkpoint was saved")
+    if status.restored_in and status.restored_from not in ("memory", "storage"):
+        raise InvalidConfigError(f"no checkpoint is loaded from {quoted(status.restored_from)}")

@@ -54,6 +54,10 @@ def _nodes_status(job: Job, with_list: bool) -> NodesStatus:
         waiting=waiting,
         waiting_seconds=job.now - launch.since if waiting else 0,
         listed=tuple(summary_of(job, node) for node in (*seated, *others) if with_list),
+        checkpoints=next(
+            (n.state.checkpoint_status for n in seated if n.state.HasField("checkpoint_status")),
+            None,
+        ),
     )
 
 

@@ -8,7 +8,7 @@ import { countRanks, formatRanks, nameRanks } from "./ranks.js";
 import { EVENTS, HEALTH, LINK_STATES, NODE_STATES, healthOf, lastActive, lookOf } from "./states.js";
 import { ago, capitalized, clock, counted, number } from "./words.js";
 
-const LEFT = [meshCard, goodputCard, nodes, spares, groups, links];
+const LEFT = [meshCard, goodputCard, nodes, checkpoints, spares, groups, links];
 const RIGHT = [pickedCard, culprits, sharedStacks, notes, chain, requests, timeline];
 
 const HEADLINES = {
@@ -102,6 +102,14 @@ function nodes({ nodes: { rows, count } }) {
         h("td", null, number(workers)),
         h("td", null, badge(lookOf(NODE_STATES, state), state))))),
     count > rows.length && h("p.empty", null, `${counted(count - rows.length, "more node")}.`));
+}
+
+function checkpoints({ checkpoints: { in_memory, stored, problem } }) {
+  const row = (place, { path, saved_at }) =>
+    h("tr", null, h("th", { scope: "row" }, place), h("td", null, path || "none yet"), h("td", null, ago(saved_at)));
+  return Boolean(in_memory.path || stored.path || problem) && card("checkpoints", "Newest checkpoints", null,
+    table(["Where", "Path", "Saved"], [row("In memory", in_memory), row("At storage", stored)]),
+    problem !== "" && h("pre", null, `The job ${problem}`));
 }
 
 function spares({ spares, summary }) {
