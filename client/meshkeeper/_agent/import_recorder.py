@@ -65,6 +65,10 @@ class ImportRecorder:
             resume = self._before_import(name)
         try:
             return self._load(name, import_)
+        except BaseException as error:
+            # This frame is none of the user's business.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
         finally:
             with suppress(Exception):
                 if resume:

@@ -55,7 +55,7 @@ class WorkerProcess:
         return code
 
     def let_go(self, environment: Mapping[str, str], **settings: object) -> None:
-        self.rank = int(environment["RANK"]) if "RANK" in environment else None
+        self.rank = None if environment["RANK"] == "-1" else int(environment["RANK"])
         text = json.dumps({"environment": environment, **settings})
         (self._folder / worker_main.START).write_text(text)
         os.write(self._gate, b"!")

@@ -14,14 +14,16 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 from .._torch.patches.elastic_agent import AdoptedProcesses, WorkerPlan
 from .options import LaunchOptions
 from .process import WorkerProcess
-from .standbys import OF_A_SEAT, Standbys
+from .standbys import Standbys
 
 _LONGEST_BACKOFF = 60.0
 _IDLE_SECONDS = 1.0
 _WRITING_BYTES = 64 << 10
 """A worker that writes this much in `_IDLE_SECONDS` may be saving a checkpoint."""
-# A spare of attempts() gets its rank and its store from the coordinator.
-_NOT_FOR_A_SPARE = (*OF_A_SEAT, "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
+# A spare of attempts() gets its rank and its store from the coordinator. Scripts read RANK before
+# their loop too, so it has torch's -1 until then.
+_FOR_A_SPARE = {"MESHKEEPER_SPARE": "1", "RANK": "-1", "GROUP_RANK": "-1", "ROLE_RANK": "-1"}
+_NOT_FOR_A_SPARE = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
 
 
 class Workers:
@@ -103,7 +105,7 @@ class Workers:
         environment = {**os.environ, **self.plan.environments[local_rank]}
         if as_spare:
             environment = {k: v for k, v in environment.items() if k not in _NOT_FOR_A_SPARE}
-            environment["MESHKEEPER_SPARE"] = "1"
+            environment |= _FOR_A_SPARE
         self.processes[local_rank].let_go(
             environment,
             logs=(self.context.stdouts[local_rank], self.context.stderrs[local_rank]),
