@@ -143,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a shell command that gets each failure as JSON on its standard input, on one node",
     )
     # argparse refuses an ambiguous abbreviation even among the script's own arguments.
-    add("--h", action="help", help=argparse.SUPPRESS)
+    add("--h", "--c", action="help", help=argparse.SUPPRESS)
     add(
         "--checkpoint-memory",
         type=_size,

@@ -17,7 +17,6 @@ SCRIPTS = [
 ]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_one_node_needs_nothing_else_and_outlives_each_fault_of_a_worker(cluster, script):
     cluster.script = script
