@@ -109,7 +109,6 @@ def test_the_same_exception_twice_ends_the_job_with_that_as_its_last_words(clust
     assert last_words.endswith("in misbehave: ValueError: a bad batch")
 
 
-@pytest.mark.long
 def test_under_attempts_only_the_worker_at_fault_is_replaced(cluster, server):
     cluster.script = "with_attempts.py"
     flags = ("--nnodes", 2, "--hang-timeout", 6, "--max-restarts", 5)
