@@ -13,8 +13,8 @@ from meshkeeper._health.watching.fatal_signals import FatalSignals
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 signals = FatalSignals(sys.argv[1], 1, threading.get_ident())
 signals.poll()
-def load():
-    os.abort()
+def load(depth=30):
+    load(depth - 1) if depth else os.abort()
 """
 
 
@@ -41,6 +41,7 @@ def test_a_neighbour_reports_the_signal_and_the_users_line(neighbour):
     _, (crash,) = neighbour("load()")
     assert (crash.rank, crash.exception) == (1, "a fatal signal: Aborted")
     assert crash.user_frame.endswith("train.py:8 in load")
+    assert len(crash.stack) == 32
 
 
 @pytest.mark.parametrize("line", ["pass", "os.wait() if os.fork() else load()"])

@@ -1,7 +1,8 @@
 """Reports where a rank was when a fatal signal ended it, such as Gloo's abort after a mismatch.
 
-Such a process can't report anything itself. But `faulthandler` can still write its stack to a
-descriptor. So that is a socket to a neighbouring rank on the same host, which reports it.
+Such a process can't report anything itself, but `faulthandler` can still write its stack to a file.
+So each rank hands a file in memory to a neighbouring rank on its host. The neighbour reads the file
+when the connection between the two closes.
 """
 
 from __future__ import annotations
@@ -37,7 +38,10 @@ class FatalSignals:
         self._generation, self._rank, self._thread = generation, rank, training_thread
         self._tries = 0
         self._outgoing: socket.socket | None = None
-        self._incoming: dict[socket.socket, bytes] = {}
+        self._own_file: weakref.ref[object] | None = None
+        """Only `faulthandler` holds the file, so it is gone once the script sets another."""
+        self._incoming: dict[socket.socket, list[int]] = {}
+        """Each neighbour's connection, and the descriptor of its file once that has come."""
         self._lock = threading.Lock()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.setblocking(False)
@@ -51,16 +55,18 @@ class FatalSignals:
         with self._lock:
             if self._tries < _TRIES:
                 self._tries += 1
-                self._connect()
+                with suppress(OSError):
+                    self._connect()
             return list(self._receive())
 
     def close(self) -> None:
         self._tries = _TRIES
-        if self._outgoing and _is_ours():
+        if self._own_file and self._own_file():
             faulthandler.disable()
-        for each in filter(None, (self._outgoing, self._listener, *self._incoming)):
-            each.close()
-        self._outgoing, self._incoming = None, {}
+        for connection in list(self._incoming):
+            self._drop(connection)
+        for own in filter(None, (self._outgoing, self._listener)):
+            own.close()
 
     def _address_of(self, rank: int) -> str:
         return f"\0meshkeeper {self._generation} {rank}"
@@ -71,11 +77,13 @@ class FatalSignals:
             return
         for neighbour in (self._rank + 1, self._rank - 1):
             connection = socket.socket(socket.AF_UNIX)
-            connection.setblocking(False)  # A dying process must not wait for a frozen neighbour.
+            connection.setblocking(False)
             if connection.connect_ex(self._address_of(neighbour)) == 0 and _is_trusted(connection):
-                connection.send(b"%d %d\n" % (self._rank, self._thread))
-                self._outgoing = connection
-                faulthandler.enable(_Target(connection))
+                self._outgoing, file = connection, _DumpFile()
+                os.write(file.fileno(), b"%d %d\n" % (self._rank, self._thread))
+                socket.send_fds(connection, [b"!"], [file.fileno()])
+                faulthandler.enable(file)
+                self._own_file = weakref.ref(file)
                 return
             connection.close()
 
@@ -84,29 +92,32 @@ class FatalSignals:
             connection = self._listener.accept()[0]
             connection.setblocking(False)
             if _is_trusted(connection):
-                self._incoming[connection] = b""
-        for connection in list(self._incoming):
+                self._incoming[connection] = []
+        for connection, files in list(self._incoming.items()):
             with suppress(OSError):  # There is nothing to read, as nearly always.
-                while more := connection.recv(_LONGEST_DUMP):
-                    self._incoming[connection] = (self._incoming[connection] + more)[:_LONGEST_DUMP]
-                connection.close()
-                yield from _crash_in(self._incoming.pop(connection).decode("ascii", "replace"))
+                while (received := socket.recv_fds(connection, 1, 1))[0]:
+                    files += received[1]
+                    for file in received[1]:
+                        os.set_inheritable(file, False)
+                for file in files:
+                    yield from _crash_in(
+                        os.pread(file, _LONGEST_DUMP, 0).decode("ascii", "replace")
+                    )
+                self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        connection.close()
+        for file in self._incoming.pop(connection, ()):
+            os.close(file)
 
 
-class _Target:
-    """`faulthandler` holds on to its file, so this lives for as long as it is the one in use."""
-
-    current: weakref.ref[_Target] | None = None
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, _Target.current = connection, weakref.ref(self)
+class _DumpFile:
+    def __init__(self) -> None:
+        self._descriptor = os.memfd_create("meshkeeper-fatal-signal")
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def fileno(self) -> int:
-        return self._connection.fileno()
-
-
-def _is_ours() -> bool:
-    return bool(_Target.current and _Target.current())
+        return self._descriptor
 
 
 def _is_trusted(connection: socket.socket) -> bool:
