@@ -141,7 +141,8 @@ class Reporter:
 
     def report_fatal_signals(self) -> None:
         """Call it before reporting an exception, which a neighbour's end may have caused."""
-        for crash in self._fatal_signals[1].poll() if self._fatal_signals else ():
+        current = self._fatal_signals
+        for crash in current[1].poll() if current else ():
             self._crashes.send(crash)
 
     def _watch_signals_in(self, generation: str) -> None:
