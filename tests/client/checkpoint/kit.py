@@ -15,7 +15,7 @@ from meshkeeper.checkpoint import MeshkeeperFileSystem
 from tests.support.waiting import wait_until
 
 
-def new_memory(host, folder, context, limit=1 << 30):
+def new_memory(host, folder, context, limit=8 << 30):
     listener = socket.create_server(("127.0.0.1", 0))
     own = MemoryPeer(f"127.0.0.1:{listener.getsockname()[1]}", host)
     return NodeMemory(listener, own, Path(tempfile.mkdtemp(dir=folder)), limit, context)

@@ -65,8 +65,18 @@ class BufferPool:
             return sum(buffer.size for buffer in self._all)
 
     def take(self, expected_size: int) -> Buffer:
+        def is_fitting(buffer: Buffer) -> bool:
+            return expected_size / 2 <= buffer.size <= expected_size * 2
+
         with self.changed:
-            fitting = (b for b in self._idle if expected_size / 2 <= b.size <= expected_size * 2)
+            fitting = [b for b in self._idle if is_fitting(b)]
+            if not fitting and self.used + expected_size > self.limit:
+                # What would have to give way later does so now, while its memory can be reused.
+                written = (
+                    b for b in self._written & self.blobs.keys() if is_fitting(self.blobs[b])
+                )
+                self.drop(min(written, default=""))
+                fitting = [b for b in self._idle if is_fitting(b)]
             if buffer := min(fitting, key=lambda b: abs(b.size - expected_size), default=None):
                 self._idle.remove(buffer)
                 buffer.users, buffer.checksums = 1, None

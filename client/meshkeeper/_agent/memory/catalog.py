@@ -274,5 +274,10 @@ class Catalog:
         self.remove(is_needless)
 
 
+def is_progress(kind: str, path: str) -> bool:
+    """Whether operators would call it a checkpoint, as they do a file of `torch.save`."""
+    return kind == CHECKPOINT or (kind == FILE and path.endswith((".pt", ".pth", ".ckpt")))
+
+
 def _overlap(one: str, other: str) -> bool:
     return paths.is_within(one, other) or paths.is_within(other, one)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...checkpoint import _wire as wire
 from .buffers import Buffer, BufferPool
-from .catalog import CHECKPOINT
+from .catalog import is_progress
 from .primary_state import MemoryPeer, superseded_by
 from .staging import write_whole
 
@@ -80,7 +80,7 @@ class BlobHolder:
             for id_, record in self.current.records.items():
                 kind = awaited if record["stamps"] is None else written
                 kind.update(blob for blob, _ in record["files"].values())
-                if record["kind"] == CHECKPOINT and id_ > self._newest_seen:
+                if is_progress(record["kind"], record["path"]) and id_ > self._newest_seen:
                     self._newest_seen = id_
                     self.checkpoints_seen += id_.startswith(term)
             unlisted = self.pool.blobs.keys() - written - awaited

@@ -11,7 +11,7 @@ from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from ...checkpoint import _paths as paths
-from .catalog import CHECKPOINT, DELETION, Blob, CatalogRecord, Draft
+from .catalog import DELETION, Blob, CatalogRecord, Draft, is_progress
 from .claims import Claims
 from .copying import Copier, Replicator
 from .primary_state import PrimaryState, in_background, round_of
@@ -242,10 +242,11 @@ class Primary:
 
         publisher = self._publisher
         with self.shared.changed:
-            safe = filter(self._copier.is_safe, reversed(self._catalog.live(CHECKPOINT)))
+            live = (r for r in reversed(self._catalog.live()) if is_progress(r.kind, r.path))
+            safe = filter(self._copier.is_safe, live)
             status = pb.CheckpointStatus(
                 in_memory=saved(next(safe, None)),
-                stored=saved(publisher.newest),
+                stored=saved(publisher.stored),
                 behind_since=publisher.behind_since,
                 problem=printable(publisher.problem),
             )

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ...checkpoint import _paths as paths
-from .catalog import CHECKPOINT, DELETION, Blob, CatalogRecord
+from .catalog import CHECKPOINT, DELETION, Blob, CatalogRecord, is_progress
 from .claims import Claims
 from .primary_state import PrimaryState, in_background, round_of
 from .staging import StagingFolder, files_within
@@ -29,9 +29,10 @@ _NO_GOOD_COPY = (errno.ENODATA, errno.EBADMSG)
 class Publisher:
     def __init__(self, shared: PrimaryState, claims: Claims) -> None:
         self._shared, self._claims, self._catalog = shared, claims, shared.catalog
-        written = (r for r in shared.catalog.records if r.is_written and r.kind == CHECKPOINT)
-        self.newest: CatalogRecord | None = max(written, key=lambda r: r.id, default=None)
-        """The newest checkpoint that is whole at storage."""
+        written = [record for record in reversed(shared.catalog.records) if record.is_written]
+        self._newest = next((r for r in written if r.kind == CHECKPOINT), None)
+        """The newest folder that is whole at storage."""
+        self.stored = next((r for r in written if is_progress(r.kind, r.path)), None)
         self.problem = ""
         self.failures = 0
         """Of passes in a row."""
@@ -187,8 +188,10 @@ class Publisher:
         with shared.changed:
             self._catalog.note_written(record, stamps)
             self.stamps.update((moves[path], stamp) for path, stamp in stamps.items())
+            if is_progress(record.kind, record.path):
+                self.stored = record
             if folder:
-                self.newest = record
+                self._newest = record
                 self._held.clear()
             shared.in_use.remove(record)
             shared.on_change()
@@ -245,6 +248,6 @@ class Publisher:
     def _would_leave_none(self, deletion: CatalogRecord) -> bool:
         """Whether it takes the newest whole checkpoint from storage, or may do so."""
         scope = paths.parent(deletion.path) if paths.is_part(deletion.path) else deletion.path
-        if self.newest:
-            return self.newest.id < deletion.id and paths.is_within(self.newest.path, scope)
+        if self._newest:
+            return self._newest.id < deletion.id and paths.is_within(self._newest.path, scope)
         return any(paths.name(file) == paths.MARKER for file in files_within(scope))

@@ -85,15 +85,17 @@ def _catch_up_with(staging: StagingFolder, catalog: Catalog) -> None:
 def _keep_the_last_checkpoint(catalog: Catalog) -> None:
     """A script that deletes before it saves may have died in between."""
 
-    def has_other_checkpoint(folder: str) -> bool:
-        markers = (file for file in files_within(folder) if paths.name(file) == paths.MARKER)
-        return not all(map(catalog.is_deleted, markers))
+    def markers_in(path: str) -> list[str]:
+        return [file for file in files_within(path) if paths.name(file) == paths.MARKER]
 
     def takes_the_last(record: CatalogRecord) -> bool:
-        if record.kind != DELETION:
+        if record.kind != DELETION or not markers_in(record.path):
             return False
-        has_marker = any(paths.name(file) == paths.MARKER for file in files_within(record.path))
-        return has_marker and not has_other_checkpoint(paths.parent(record.path))
+        folder = paths.parent(record.path)
+        names = map(paths.name, paths.storage(folder).ls(folder, detail=False))
+        beside = (paths.join(folder, name) for name in names)
+        alike = (path for path in beside if paths.series(path) == paths.series(record.path))
+        return all(catalog.is_deleted(marker) for path in alike for marker in markers_in(path))
 
     if not catalog.live(CHECKPOINT):
         catalog.remove(takes_the_last)
