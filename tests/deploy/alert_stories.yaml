@@ -168,3 +168,17 @@ tests:
             exp_annotations:
               summary: short has waited for nodes for over ten minutes.
               description: Run `meshkeeper diagnose short` to see for which.
+
+  - name: storage that takes ten minutes for each checkpoint is no alert, and one that is stuck is
+    interval: 5m
+    input_series:
+      - {series: 'meshkeeper_storage_lag_seconds{training_job="slow"}', values: 0 300 600 0 300 600 0 300}
+      - {series: 'meshkeeper_storage_lag_seconds{training_job="stuck"}', values: 0+300x7}
+    alert_rule_test:
+      - alertname: MeshkeeperStorageBehind
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, training_job: stuck}
+            exp_annotations:
+              summary: stuck has had checkpoints only in memory for half an hour.
+              description: Run `meshkeeper describe stuck` to see why.

@@ -247,5 +247,5 @@ def test_the_dashboard_is_what_its_generator_prints():
 
 
 def test_the_rules_pass_their_checks_and_stories():
-    assert "9 rules found" in run("promtool", "check", "rules", CHART / "files/alerts.yaml").stdout
+    assert "10 rules found" in run("promtool", "check", "rules", CHART / "files/alerts.yaml").stdout
     run("promtool", "test", "rules", Path(__file__).with_name("alert_stories.yaml"))

@@ -77,6 +77,7 @@ def description(status: JobStatus, job_links: Sequence[LinkStatus] = ()) -> pb.J
         pins=status.pins,
         watched_meshes=map(codec.write_mesh, status.watched_meshes),
         nodes=status.nodes.listed,
+        checkpoints=status.nodes.checkpoints,
         waits=[*of_nodes, *lines.waits(status), *map(link_wording.progress, awaited)],
         links=map(link, job_links),
         errors=[pb.Event(at=at, text=lines.with_kind(error)) for at, error in status.errors],

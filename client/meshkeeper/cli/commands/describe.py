@@ -14,7 +14,7 @@ from meshkeeper_proto.model.mesh import Mesh, MeshVersion
 from meshkeeper_proto.model.text import check_mesh_name, job_of
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
-from meshkeeper_proto.v1.nodes_pb2 import NodeSummary
+from meshkeeper_proto.v1.nodes_pb2 import CheckpointStatus, NodeSummary
 
 from ..coordinator import RemoteCoordinator
 from ..output.grid import draw
@@ -53,12 +53,34 @@ def _job_document(job: pb.JobDescription) -> dict[str, Any]:
         "waits": list(job.waits),
         "recovery": job.recovery,
         "node_list": list(map(_node_document, job.nodes)),
+        "checkpoints": _checkpoints_document(job.checkpoints),
         "misfits": _misfits(job),
         "watched_meshes": list(map(_watched_mesh_document, job.watched_meshes)),
         "links": list(map(KINDS["links"].document, job.links)),
         "errors": [{"at": timestamp(event.at), "text": event.text} for event in job.errors],
         "lost": [{"at": timestamp(event.at), "text": event.text} for event in job.lost],
     }
+
+
+def _checkpoints_document(status: CheckpointStatus) -> dict[str, Any]:
+    newest = {"memory": status.in_memory, "storage": status.stored}
+    return {
+        **{
+            place: {"path": saved.path, "saved_at": timestamp(saved.saved_at)}
+            if saved.path
+            else None
+            for place, saved in newest.items()
+        },
+        "problem": status.problem,
+    }
+
+
+def _checkpoints(status: CheckpointStatus) -> str:
+    rows = [
+        (place, f"{saved.path}, saved {ago(saved.saved_at)}" if saved.path else "none yet")
+        for place, saved in (("In memory:", status.in_memory), ("At storage:", status.stored))
+    ]
+    return table([*rows, *([("Problem:", f"it {status.problem}")] if status.problem else [])])
 
 
 def _node_document(node: NodeSummary) -> dict[str, Any]:
@@ -106,6 +128,7 @@ def _job_parts(job: pb.JobDescription) -> list[str]:
         "Waiting": "\n".join(job.waits),
         "Recovery in progress": job.recovery,
         "Nodes": _nodes(job.nodes) if job.nodes else "",
+        "Newest checkpoints": _checkpoints(job.checkpoints) if job.HasField("checkpoints") else "",
         "Last errors": _events(job.errors),
         "Lost workers": _events(job.lost),
         "Meshes": KINDS["meshes"].table(job.meshes) if job.meshes else "",

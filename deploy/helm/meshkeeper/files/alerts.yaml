@@ -60,6 +60,14 @@ groups:
           summary: "{{ $labels.training_job }} has waited for nodes for over ten minutes."
           description: Run `meshkeeper diagnose {{ $labels.training_job }}` to see for which.
 
+      - alert: MeshkeeperStorageBehind
+        expr: max by (namespace, training_job) (meshkeeper_storage_lag_seconds) > 1800
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.training_job }} has had checkpoints only in memory for half an hour."
+          description: Run `meshkeeper describe {{ $labels.training_job }}` to see why.
+
       - alert: MeshkeeperJobStalled
         # A rank that writes a checkpoint rightly stalls its job for some minutes.
         expr: |
