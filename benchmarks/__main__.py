@@ -56,6 +56,12 @@ def _commits(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield from commits.measure(folder, args.repeats or 60)
 
 
+def _checkpoints(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    from . import checkpoints
+
+    yield from checkpoints.measure(folder, args.repeats or 5)
+
+
 def _links(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     from . import links
 
@@ -111,6 +117,7 @@ PARTS = {
     "guard": _guard,
     "transfers": _transfers,
     "commits": _commits,
+    "checkpoints": _checkpoints,
     "links": _links,
     "watching": _watching,
     "gpu-memory": _gpu_memory,
