@@ -471,8 +471,8 @@ class Cause(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """"exception", "exit", "hang", "slow", "node_lost", "node_left", "gave_up", "growth" or
-    "store_lost".
+    """"exception", "exit", "hang", "slow", "node_lost", "node_left", "gave_up", "growth",
+    "store_lost", or "avoided" for a host with repeated faults.
     """
     text: builtins.str
     """A clause, such as "rank 3 on host-1 was killed by SIGKILL"."""
@@ -668,7 +668,7 @@ class NodeSummary(google.protobuf.message.Message):
     workers: builtins.int
     state: builtins.str
     """"running", "finished", "ready", "spare", "checking", "leaving", "disconnected", "lost", "left",
-    or "queued" while another launch of the job runs.
+    "cordoned", or "queued" while another launch of the job runs.
     """
     def __init__(
         self,
