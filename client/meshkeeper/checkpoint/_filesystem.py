@@ -285,7 +285,7 @@ class MeshkeeperFileSystem(AbstractFileSystem):  # type: ignore[misc]
         agent = self._agent
         seen = agent.call("look_up", path=path) if agent else _NOT_IN_MEMORY
         file = seen["file"]
-        if file and file["stamp"] is not None and file["stamp"] != paths.stamp(path):
+        if file and file["stamp"] is not None and not paths.has_stamp(path, file["stamp"]):
             return _NOT_IN_MEMORY  # It has been written, and has since changed or gone at storage.
         if file and file["is_draft"] and not seen["is_deleted"] and paths.stamp(path):
             return _NOT_IN_MEMORY  # Storage has the last whole version.

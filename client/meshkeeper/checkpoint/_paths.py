@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from fsspec.core import url_to_fs
@@ -89,3 +90,13 @@ def stamp(path: str) -> str:
     telling = ("size", "mtime", "created", "etag", "lastmodified", "last_modified", "generation")
     keys = ("size", "mtime") if is_local(path) else telling
     return repr(sorted((key, str(value)) for key, value in info.items() if key.lower() in keys))
+
+
+def has_stamp(path: str, expected: str) -> bool:
+    """NFS may answer from a cache that predates another host's write. Opening renews that."""
+    if stamp(path) == expected:
+        return True
+    for each in reversed(list(lineage(path))) if is_local(path) else ():
+        with suppress(OSError):
+            os.close(os.open(each, os.O_RDONLY | os.O_NONBLOCK))
+    return stamp(path) == expected

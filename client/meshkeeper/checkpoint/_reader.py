@@ -97,7 +97,7 @@ class MemoryReader(io.RawIOBase):
 
     def _from_storage(self, first_block: int, target: memoryview) -> None:
         if not self._stored:
-            is_written = self._found["stamp"] and self._found["stamp"] == paths.stamp(self.path)
+            is_written = self._found["stamp"] and paths.has_stamp(self.path, self._found["stamp"])
             source = self.path if is_written else self._found["staged_at"]
             self._stored = paths.storage(source).open(source, "rb")
         self._stored.seek(first_block * BLOCK)

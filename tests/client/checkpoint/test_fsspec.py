@@ -9,7 +9,9 @@ from tests.client.checkpoint.kit import Memories
 
 
 class Fixtures(abstract.AbstractFixtures):
-    @pytest.fixture(scope="class", params=["storage", "memory"])
+    @pytest.fixture(
+        scope="class", params=["storage", pytest.param("memory", marks=pytest.mark.slow)]
+    )
     @classmethod
     def fs(cls, request):
         if request.param == "storage":

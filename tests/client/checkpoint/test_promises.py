@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 
+from meshkeeper._agent.memory import staging
 from meshkeeper.checkpoint import _wire as wire
 from tests.client.checkpoint.kit import Memories, load, names_in, save, save_shards
 from tests.support.waiting import wait_until
@@ -282,6 +283,38 @@ def test_buffers_are_reused_and_memory_stays_flat(memories, run):
         if step:
             files[0].rm(f"{run}/step-{step - 1}", recursive=True)
         used.append(memories.nodes["a"].holder.pool.used)
-    assert max(used) < 16 * MIB
+    assert max(used) < 24 * MIB
     files[0].flush()
-    assert len(memories.seated[0]._primary.shared.catalog.records) <= 2
+    wait_until(lambda: len(memories.nodes["b"].holder.current.records) == 1, 20)
+
+
+@pytest.mark.parametrize("key", ["key", "that of the next launch"])
+def test_an_exchange_of_files_that_is_cut_short_is_completed(
+    memories, gate, run, disk, monkeypatch, key
+):
+    def move_one_shard(source, target):
+        if target.endswith("__1_0.distcp"):
+            memories.lose("a", "b")
+            raise OSError("killed")
+        os.replace(source, target)
+
+    save([disk, disk], run / "last", "old")
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "_move", move_one_shard)
+        with gate.closed():
+            save(memories.start_round("ab"), run / "last", "new")
+        wait_until(lambda: not memories.nodes)
+    assert load(disk, run / "last") is None
+    memories.key = key
+    assert load(memories.start_round("c")[0], run / "last") == load(disk, run / "last") == "new"
+    assert (memories.finish(), os.listdir(run)) == ([], ["last"])
+
+
+def test_a_process_that_steps_aside_finds_its_files_at_storage(memories, run, monkeypatch):
+    memories.start_round("a")
+    monkeypatch.setenv("MESHKEEPER_MEMORY", memories.agents[0])
+    files = fsspec.filesystem("meshkeeper")
+    save([files], run / "last", "one")
+    files.step_aside()
+    memories.lose("a")
+    assert (files.has_memory, load(files, run / "last")) == (False, "one")

@@ -205,6 +205,8 @@ class Publisher:
                 return
             except OSError as error:
                 problems.append(error)
+        if paths.stamp(staging.at(blob)):  # It was written through, and a cached listing lacked it.
+            return
         passing = (problem for problem in problems if problem.errno not in _NO_GOOD_COPY)
         raise next(passing, OSError(errno.ENODATA, "its copies are damaged or gone"))
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ...checkpoint import _paths as paths
@@ -73,13 +75,22 @@ def _catch_up_with(staging: StagingFolder, catalog: Catalog) -> None:
     ]
     for record in done:
         if record.kind != DELETION:
-            # Without stamps, readers go to storage. The record still shields it from deletions.
-            catalog.note_written(record, {})
+            catalog.note_written(record, _stamps_of(record))
         catalog.remove_undone_by(record)
     # A deletion might hit what was written later, of which this replica knows nothing.
     catalog.remove(
         lambda r: r.kind == DELETION and r.root == staging.root and (is_behind or r in done)
     )
+
+
+def _stamps_of(record: CatalogRecord) -> dict[str, str]:
+    """Of the files that have the time of this very save. Readers get the others from storage."""
+    stamps = {}
+    for path in filter(paths.is_local, record.files):
+        with suppress(OSError):
+            if abs(os.path.getmtime(path) - record.saved_at) < 1e-5:
+                stamps[path] = paths.stamp(path)
+    return stamps
 
 
 def _keep_the_last_checkpoint(catalog: Catalog) -> None:
