@@ -217,7 +217,7 @@ def test_another_launch_of_the_same_name_is_refused_or_waits_its_turn(idle_clust
     assert [start["TORCHELASTIC_RESTART_COUNT"] for start in cluster.starts(2)] == ["0", "0"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_accelerate_launch_gets_a_spare(idle_cluster, server):
     pytest.importorskip("accelerate")
     cluster, launcher = idle_cluster, (sys.executable, "-m", "accelerate.commands.launch")
