@@ -111,7 +111,8 @@ def lose_peers(ranks, survivor, kinds):
             group, data = client.link("weights", PAIR), large(survivor)
             share(group, 1)
             first = first or usage()
-            if number == len(kinds):
+            # The stand-in for NCCL keeps a thread for each of the streams in torch's pool.
+            if number == len(kinds) and backend_name() == "gloo":
                 await_cleanup(first, storages)
             me.signal(f"waiting-{number}")
             with ThreadPoolExecutor() as pool:

@@ -264,6 +264,7 @@ def test_groups_are_aborted_side_by_side(server, ranks):
         kind = type(groups[0]._get_backend(tensor([0]).device))
         together, abort = threading.Barrier(3, timeout=SOON), kind.abort
         kind.abort = lambda backend: (together.wait(), abort(backend))
+        freeing.taint.mark = lambda reason: None  # It would interrupt this thread, which trains.
         me.sync()
         freeing.free("a test")
         assert not together.broken and log.ended() == [2, 2, 2]
