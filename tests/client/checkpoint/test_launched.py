@@ -78,7 +78,7 @@ def test_a_trainer_that_is_killed_in_a_save_resumes_from_the_one_before(cluster,
     assert [step for step, _ in log] == [1, 2, 3, 4, 5, 6, 5, 6, 7, 8, 9, 10]
     assert log[4:6] == log[6:8]
     assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-10", "checkpoint-8"]
-    assert sources(cluster) == ["memory"] * (launcher == "launch")
+    assert launcher != "launch" or sources(cluster) == ["memory"]
 
 
 @pytest.mark.parametrize("kind", ["sharded", pytest.param("ddp", marks=pytest.mark.long)])

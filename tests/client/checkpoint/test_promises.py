@@ -9,6 +9,7 @@ import fsspec
 import pytest
 
 from meshkeeper._agent.memory import staging
+from meshkeeper._agent.memory.holder import BlobHolder
 from meshkeeper.checkpoint import _wire as wire
 from tests.client.checkpoint.kit import Memories, load, names_in, save, save_shards
 from tests.support.waiting import wait_until
@@ -318,3 +319,20 @@ def test_a_process_that_steps_aside_finds_its_files_at_storage(memories, run, mo
     files.step_aside()
     memories.lose("a")
     assert (files.has_memory, load(files, run / "last")) == (False, "one")
+
+
+def test_a_copy_that_arrives_during_a_write_stands_in_for_a_damaged_file(
+    memories, gate, run, monkeypatch
+):
+    def late_fetch(*arguments, **named):
+        wait_until(lambda: gate.waiting)
+        return plain(*arguments, **named)
+
+    plain, files = BlobHolder.fetch, memories.start_round("ab")
+    monkeypatch.setattr(BlobHolder, "fetch", late_fetch)
+    with gate.closed():
+        files[0].pipe(f"{run}/state.pt", b"state")
+        memories.has_safe(run / "state.pt")
+        (buffer,) = memories.nodes["a"].holder.pool.blobs.values()
+        os.pwrite(buffer.descriptor, b"?", 0)
+    assert (memories.finish(), (run / "state.pt").read_bytes()) == ([], b"state")

@@ -198,16 +198,18 @@ class Publisher:
 
     def _stage(self, blob: str, staging: StagingFolder) -> None:
         shared = self._shared
-        problems = []
-        for holder in sorted(shared.holders.get(blob, ()), key=shared.silent.__contains__):
+        problems: dict[str, OSError] = {}
+        # A copy may arrive while the first holder is being tried.
+        while untried := [a for a in shared.holders.get(blob, ()) if a not in problems]:
+            holder = min(untried, key=shared.silent.__contains__)
             try:
                 shared.call(holder, "stage", blob=blob, path=staging.at(blob))
                 return
             except OSError as error:
-                problems.append(error)
+                problems[holder] = error
         if paths.stamp(staging.at(blob)):  # It was written through, and a cached listing lacked it.
             return
-        passing = (problem for problem in problems if problem.errno not in _NO_GOOD_COPY)
+        passing = (error for error in problems.values() if error.errno not in _NO_GOOD_COPY)
         raise next(passing, OSError(errno.ENODATA, "its copies are damaged or gone"))
 
     def _note_done(self, record: CatalogRecord, staging: StagingFolder, **moving: object) -> None:
