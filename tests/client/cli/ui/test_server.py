@@ -138,7 +138,7 @@ def test_an_update_of_a_running_job_lists_no_workers_or_groups(server, monkeypat
 
     with RawJob(server, "job-42", 2, 2).join():
         asyncio.run(twenty_tabs())
-    each_time = dict.fromkeys(("DescribeJob", "Diagnose", "GetTimeline"), 3)
+    each_time = dict.fromkeys(("DescribeJob", "Diagnose", "GetGoodput", "GetTimeline"), 3)
     assert calls == {**each_time, "ListGroups": 1, "ListWorkers": 1}
 
 
