@@ -69,7 +69,7 @@ def in_source(pattern, *globs):
     return {name for file in files for name in re.findall(pattern, file.read_text())}
 
 
-FLAG = r'add\w*\(\s*(?:"-\w",\s*)?"(--[a-z-]+)"'
+FLAG = r'add\w*\(\s*(?:"-\w",\s*)?"(--[a-z-]{2,})"'
 COMMANDS = ("client/meshkeeper/cli/**/*.py", "client/meshkeeper/run/_command/*.py")
 SOURCE = ("client/**/*.py", "proto/**/*.py")
 # A process sets these for its own children.

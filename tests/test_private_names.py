@@ -22,6 +22,9 @@ NOT_TORCHS = {
     *("_SHUTTING_DOWN", "_register_atexit", "_current_exceptions"),  # threading and sys
     *("_bootstrap", "_children"),  # multiprocessing
     *("_find_and_load", "_find_spec"),  # importlib
+    "_strip_protocol",  # fsspec
+    *("_save_checkpoint", "_get_output_dir"),  # Hugging Face's Trainer
+    *("_log_model", "_log_model_checkpoints"),  # Lightning's loggers
     *("_replace", "_asdict", "_fields", "_make"),  # named tuples
     *("_dispatch", "_meshkeeper_label", "_is_stopped", "_poll_if_due"),  # ours
     *("_elastic", "_links"),  # our packages
