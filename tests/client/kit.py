@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from meshkeeper import MeshClient
+from meshkeeper._health.watching import fatal_signals
 from meshkeeper._torch import groups
 from tests.support.ranks import LOOPBACK, free_port
 
@@ -99,7 +100,18 @@ def timeout_of(group):
 def usage():
     process = psutil.Process()
     threads = [f"/proc/self/task/{thread.id}/comm" for thread in process.threads()]
-    return {"threads": sum(map(_is_ours, threads)), "descriptors": process.num_fds()}
+    descriptors = -_descriptors_for_neighbours() + process.num_fds()
+    return {"threads": sum(map(_is_ours, threads)), "descriptors": descriptors}
+
+
+def _descriptors_for_neighbours():
+    """A rank opens these in the background, at some moment after it has joined."""
+    count = 0
+    for signals in list(fatal_signals._open):
+        if signals._listener.fileno() >= 0:
+            count += 1 + 2 * bool(signals._outgoing)
+            count += sum(1 + len(files) for files in list(signals._incoming.values()))
+    return count
 
 
 def _is_ours(comm):

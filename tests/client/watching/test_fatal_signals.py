@@ -2,6 +2,7 @@ import subprocess
 import sys
 import uuid
 
+import psutil
 import pytest
 
 from meshkeeper._health.watching.fatal_signals import FatalSignals
@@ -21,7 +22,7 @@ def load(depth=30):
 @pytest.fixture
 def neighbour(tmp_path):
     """Runs rank 1 with one more line, and returns its process and what rank 0 makes of its end."""
-    generation = uuid.uuid4().hex
+    generation, descriptors = uuid.uuid4().hex, psutil.Process().num_fds()
     signals = FatalSignals(generation, 0, 0)
     signals._tries = 1000  # This process keeps pytest's own faulthandler.
 
@@ -35,6 +36,7 @@ def neighbour(tmp_path):
 
     yield run
     signals.close()
+    assert psutil.Process().num_fds() <= descriptors
 
 
 def test_a_neighbour_reports_the_signal_and_the_users_line(neighbour):
