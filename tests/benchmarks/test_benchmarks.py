@@ -31,6 +31,7 @@ def test_real_ranks(cores, tmp_path):
     assert {"A training step, 4 ranks", "One rank's work for a 4-D mesh of 256"} <= set(works)
 
 
+@pytest.mark.slow
 def test_the_guard_and_transfers(cores, tmp_path):
     works = run(tmp_path, "--parts", "guard", "transfers")
     assert "A guarded step of FSDP2" in works

@@ -2,12 +2,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.client.kit import script_environment, torchrun
 from tests.support.programs import ROOT
 
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_torchrun_beside_a_private_coordinator(cores):
     local = [sys.executable, "-m", "meshkeeper", "local", "-f", "mesh.yaml", "--"]
     done = subprocess.run(

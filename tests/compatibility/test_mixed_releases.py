@@ -152,6 +152,7 @@ def test_a_hang_is_named_through_the_old_sidecar(released, tmp_path):
     assert [(c["rank"], c["reason"]) for c in found["culprits"]] == [(3, "is in no operation")]
 
 
+@pytest.mark.slow
 def test_an_old_store_and_archive_open_whole(
     released, old_ranks, new_ranks, mesh_file, tmp_path, cores
 ):

@@ -115,6 +115,7 @@ def stuck(me):
     me.wait_for("never")
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_answers_for_real_jobs(namespace, services, ranks, tmp_path):
     stack = Stack(namespace, services)
     env = {"MESHKEEPER_ADDRESS": f"{stack.ip}:7470", "MESHKEEPER_WATCH": "0"}

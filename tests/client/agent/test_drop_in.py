@@ -27,6 +27,7 @@ def of_rank_1(starts):
     return [start for start in starts if start["variables"]["RANK"] == "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [[PROBE], ["-m", "scripts.probe"]], ids=["script", "module"])
 def test_a_script_sees_the_same_under_torchrun_at_a_cold_start_and_at_a_warm_one(
     idle_cluster, program
@@ -51,6 +52,7 @@ def test_a_script_sees_the_same_under_torchrun_at_a_cold_start_and_at_a_warm_one
     assert differences(under_torchrun, cold) <= OF_A_ROUND | OF_A_LAUNCH | OF_WATCHING
 
 
+@pytest.mark.slow
 def test_logs_go_where_torchruns_flags_send_them_in_each_round(idle_cluster):
     cluster, port = idle_cluster, free_port()
     flags = ["--nproc_per_node=2", "--log-dir=logs", "--tee=1", "--redirects=2"]

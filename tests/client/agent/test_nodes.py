@@ -82,6 +82,7 @@ def test_a_node_that_fails_its_check_is_kept_out_and_each_failure_is_reported(id
     ]
 
 
+@pytest.mark.slow
 def test_a_job_shrinks_at_a_signal_grows_again_and_ends_with_its_last_node(idle_cluster, server):
     cluster, flags = idle_cluster, ("--nnodes", "1:2")
     for name in "ab":
@@ -101,6 +102,7 @@ def test_a_job_shrinks_at_a_signal_grows_again_and_ends_with_its_last_node(idle_
     wait_until(lambda: cluster.timeline()[-1].kind == "ended")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["launch", "torchrun"])
 def test_a_drained_node_exits_with_0_and_a_spare_takes_over(idle_cluster, server, launcher):
     cluster = idle_cluster
@@ -203,6 +205,7 @@ def test_a_node_that_was_given_up_kills_its_workers_and_becomes_a_spare(idle_clu
     assert len(cluster.starts(4)) == 4
 
 
+@pytest.mark.slow
 def test_another_launch_of_the_same_name_is_refused_or_waits_its_turn(idle_cluster, server):
     cluster = idle_cluster
     first = cluster.start("a")

@@ -46,6 +46,7 @@ def test_a_month_of_failures_adds_up_within_its_bounds(server, cli, history):
     assert server.metric("meshkeeper_host_faults", host=BAD) == server.get("hosts")[0].faults
 
 
+@pytest.mark.slow
 def test_hosts_are_listed_described_and_cordoned(server, cli):
     worst = cli.json("get", "hosts")[0]
     assert (worst["name"], worst["state"]) == (BAD, "suspect") and worst["lost_rank_seconds"] > 0

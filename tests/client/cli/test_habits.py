@@ -8,6 +8,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from tests.client.cli.commands import MESHES
 from tests.support.calls import line
@@ -24,6 +26,7 @@ def watching(cli, *words):
         assert (process.wait(), process.stdout.read()) == (130, "")
 
 
+@pytest.mark.slow
 def test_a_watch_prints_each_change_once_and_outlasts_a_restart(cli, server):
     with (
         watching(cli, "jobs", "a", "--watch") as jobs,

@@ -4,6 +4,8 @@ import json
 import linecache
 import re
 
+import pytest
+
 from tests.support.waiting import wait_until
 
 
@@ -12,6 +14,7 @@ def source_at(site):
     return linecache.getline(__file__, int(site.rpartition(":")[2]))
 
 
+@pytest.mark.slow
 def test_a_job_from_running_through_stuck_to_dead(cli, server, ranks):
     def program(me):
         import pytest

@@ -45,6 +45,7 @@ def compare_with_eager(mesh, compiled):
         assert torch.equal(twin(arguments[function]), function(arguments[function])), function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )

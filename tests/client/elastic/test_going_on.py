@@ -141,6 +141,7 @@ def test_a_spare_takes_a_rank_that_never_starts(server, ranks):
     assert [result.starts for result in results] == [[(0, 2, None)], [(1, 2, None)]]
 
 
+@pytest.mark.slow
 def test_a_job_starts_with_whole_slices_if_a_rank_never_does(server, ranks):
     function = trainer(terms={"shrink_after": 0.2}, arguments={"join": False})
     results = ranks.start(function, 4, only=[0, 1, 3]).results()

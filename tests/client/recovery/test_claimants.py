@@ -73,6 +73,7 @@ def test_a_stray_claim_on_a_survivor_s_rank_does_not_delay_the_recovery(server, 
     assert stray.processes[0].is_alive()
 
 
+@pytest.mark.slow
 def test_a_replaced_rank_that_wakes_is_told_so_and_delays_no_later_recovery(server, ranks):
     def original(me):
         client = join(timeout=600 if me.rank == 2 else PROMPT)

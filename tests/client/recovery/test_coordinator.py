@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch.distributed as dist
 
 from tests.client.recovery.kit import JOB, await_deaths, killing, replacement, survivor
@@ -49,6 +50,7 @@ def test_describe_and_the_metrics_show_a_recovery(server, ranks):
     second.results()
 
 
+@pytest.mark.slow
 def test_a_coordinator_restart_during_a_recovery(server, ranks):
     first = ranks.start(survivor(killing(3)))
     wait_until(lambda: server.get("jobs") and "ranks 0-2" in server.describe(JOB).recovery)

@@ -203,6 +203,7 @@ def test_two_recoveries_in_a_row(server, ranks, backend):
     third.results()
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_replaced_and_harms_nobody_when_it_wakes(server, ranks):
     def original(me):
         from meshkeeper import RankLostError

@@ -102,6 +102,7 @@ BUSY += [receive_whose_work_is_dropped, refused_send_and_its_receive, timed_out]
 BUSY += [functional_sends_that_nobody_receives]
 
 
+@pytest.mark.slow
 def test_exactly_the_quiet_groups_are_kept_and_all_work_afterwards(server, ranks):
     def run(me):
         from meshkeeper import MeshClient

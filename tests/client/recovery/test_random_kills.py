@@ -84,6 +84,7 @@ def worker(me):
         client.recover()
 
 
+@pytest.mark.slow
 @on_both_backends
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_kills_end_in_neither_a_hang_nor_a_wrong_sum(server, ranks, seed):

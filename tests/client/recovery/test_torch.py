@@ -67,6 +67,7 @@ def test_ddp_and_fsdp_are_wrapped_again_and_old_dtensors_go_on(server, ranks):
     assert all(outcome.error for outcome in tell(ranks, mishap, [0], after=after).values())
 
 
+@pytest.mark.slow
 def test_many_recoveries_leave_no_threads_descriptors_or_hooks_behind(server, ranks):
     def run(me):
         job, process = Job(me), psutil.Process()
@@ -95,6 +96,7 @@ def test_many_recoveries_leave_no_threads_descriptors_or_hooks_behind(server, ra
     ranks.run(run)
 
 
+@pytest.mark.slow
 def test_waits_behave_as_in_plain_torch(server, ranks):
     def run(me):
         from meshkeeper import MeshClient

@@ -44,6 +44,7 @@ def python(cores, tmp_path):
     return python
 
 
+@pytest.mark.slow
 def test_an_audit_reports_after_an_exception(python, tmp_path):
     script = TRAIN.format(first_import="", loads_grpc=False) + "assert dist.get_rank(), 'gave up'"
     (tmp_path / "train.py").write_text(script)
@@ -63,6 +64,7 @@ def test_an_audit_reports_after_an_exception(python, tmp_path):
     assert (duplicate["ranks"], duplicate["sites"]) == ([0], ["train.py:10"])
 
 
+@pytest.mark.slow
 def test_sharing_under_torchrun(python, server, tmp_path):
     # The client is then halfway through its own import when torch arrives.
     script = TRAIN.format(first_import="from meshkeeper import MeshClient", loads_grpc=True)
@@ -120,6 +122,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_ranks_that_the_script_starts_are_shared(python, server, tmp_path, method):
     (tmp_path / "train.py").write_text(SPAWNS)
@@ -158,6 +161,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_helper_does_not_claim_its_parents_rank(python, server, tmp_path):
     (tmp_path / "train.py").write_text(CHECKPOINTS)
     variables = {"RANK": "0", "WORLD_SIZE": "1", "MESHKEEPER_TIMEOUT": "20"}

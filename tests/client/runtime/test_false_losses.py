@@ -62,6 +62,7 @@ def test_a_group_whose_members_lost_the_coordinator_while_building_it_lives_on(
     launch.results()
 
 
+@pytest.mark.slow
 @on_world_and_subgroup
 def test_a_rank_that_was_paused_past_the_grace_gets_new_groups(server, ranks, outsiders):
     def work(me):

@@ -75,6 +75,7 @@ with MeshClient(job="job", device="cpu", timeout=120):
 """
 
 
+@pytest.mark.slow
 def test_each_kind_of_torchrun_keeps_its_ranks(server, cores, tmp_path):
     """Were two of them to have no id, or the same, a rank 0 and a rank 1 would pair up."""
     (tmp_path / "sweep.py").write_text(SWEEP)

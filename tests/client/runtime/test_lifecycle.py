@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import psutil
+import pytest
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -149,6 +150,7 @@ if ending == "crash":
 """
 
 
+@pytest.mark.slow
 def test_a_process_exits_cleanly_and_silently_however_it_ends(server, cores, tmp_path):
     clean = ["nothing", "close", "destroy", "user-nothing", "user-close", "user-destroy"]
     (tmp_path / "script.py").write_text(ENDINGS)
@@ -210,6 +212,7 @@ def test_the_store_s_host_may_exit_as_soon_as_it_has_its_group(server, ranks):
     assert launch.results() == [2, 2]
 
 
+@pytest.mark.slow
 def test_cycles_of_get_and_release_leave_threads_descriptors_and_memory_flat(server, ranks):
     cycles = int(os.environ.get("RELEASE_CYCLES", "150"))
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -52,6 +53,7 @@ def test_a_saved_dtensor_loads_after_a_restart_that_builds_other_groups_first(se
     ranks.run(lambda me: load(me, "another-job"))
 
 
+@pytest.mark.slow
 def test_a_warm_compile_cache_is_hit_after_a_restart(server, ranks, tmp_path):
     def work(me, extra):
         from torch._dynamo.utils import counters
@@ -101,6 +103,7 @@ if attempt == "0":
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_its_workers_with_the_same_tags(server, cores, tmp_path):
     (tmp_path / "script.py").write_text(RESTARTED)
     done = subprocess.run(

@@ -70,6 +70,7 @@ def mend(server, ranks, fault):
     ranks.signal(f"saw the end of {fault}")
 
 
+@pytest.mark.slow
 def test_a_rank_that_stands_still_is_named_and_the_job_is_healthy_again(server, ranks):
     os.mkfifo(ranks.folder / "pipe")
     launch = ranks.start(with_faults(with_a_client, "loader", "GIL", "SIGSTOP"), WORLD_SIZE)
@@ -207,6 +208,7 @@ def test_a_watched_script_that_goes_on_with_a_client_finishes_only_once(server, 
     assert kinds(server) == ["started", "started", "finished"]
 
 
+@pytest.mark.slow
 def test_waits_inside_ddp_fsdp2_and_dtensor_are_followed_under_share(server, ranks):
     wrappers = ("DDP", "FSDP2", "DTensor")
 

@@ -144,6 +144,7 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
     assert "MESHKEEPER_WATCH is 'nope'" in kit.refusal(InvalidConfigError, meshkeeper.watch, "job")
 
 
+@pytest.mark.slow
 def test_a_worker_knows_its_own_standstill_and_tells_a_coordinator_that_comes_back(server, ranks):
     def on_rank(me):
         meshkeeper.watch("job")  # It makes way for the script's own client.

@@ -95,6 +95,7 @@ def test_a_rank_that_never_joins_and_one_that_never_asks_for_a_group(server, ran
     wait_until(lambda: kinds(server)[-2:] == ["resumed", "finished"], 10, "the end")
 
 
+@pytest.mark.slow
 def test_waits_for_links_lead_to_the_member_or_the_cycle(server, ranks):
     both = {"a": [0], "b": [0]}
 
@@ -154,6 +155,7 @@ def test_a_member_that_timed_out_on_a_link_is_not_said_to_have_never_asked(serve
     assert "rank 0 of a asked for it, and timed out" in error and "did not ask" not in error
 
 
+@pytest.mark.slow
 def test_the_chain_ends_on_the_nearest_group_of_a_mesh_that_is_only_watched(server, ranks):
     def on_rank(me):
         meshkeeper.watch("job")

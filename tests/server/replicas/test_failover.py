@@ -111,6 +111,7 @@ def test_a_frozen_leader_wakes_up_to_write_and_grant_nothing(ranks, replicas):
     assert (stored.version, stored.mesh.dims[0].size) == (2, 8)
 
 
+@pytest.mark.slow
 def test_one_lost_member_goes_unnoticed_and_a_lost_quorum_heals(ranks, etcd, replicas):
     def work(me):
         from meshkeeper import MeshClient

@@ -18,6 +18,7 @@ SEED = int(os.environ.get("FAULT_SEED", 0))
 pytestmark = pytest.mark.timeout(300 + 30 * ROUNDS)
 
 
+@pytest.mark.slow
 def test_kills_lose_nothing_on_sqlite(server):
     rng = random.Random(SEED)
     with Writers(server.address) as writers:

@@ -21,6 +21,7 @@ def server(tmp_path):
         yield running
 
 
+@pytest.mark.slow
 def test_lost_time_leads_from_a_jobs_bar_to_its_host(cli, server, later, visit, tmp_path):
     job = later(RawJob(server, "job-42", 4, 4, host=MARKUP + "{}")).join()
     page = visit(later(Ui(cli)).url + "#job=job-42")

@@ -39,6 +39,7 @@ def click_the_culprit(page):
     grid.click(position=grid.evaluate(FIND_CULPRIT))
 
 
+@pytest.mark.slow
 def test_a_hang_is_followed_from_the_list_of_jobs_to_its_culprit(cli, server, later, visit):
     later(RawJob(server, "a-small-job", 2, 2)).join()
     later(RawJob(server, "b-late", 2, 2)).arrive([0, 1, 2])
