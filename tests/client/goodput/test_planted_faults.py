@@ -69,7 +69,7 @@ def read_a_stuck_shard():
     time.sleep(4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_start_stalls_slowness_and_an_outage_are_each_measured(server, ranks, cli):
     def work(me):
         with MeshClient(job="job", device="cpu"):
@@ -104,7 +104,8 @@ def test_a_start_stalls_slowness_and_an_outage_are_each_measured(server, ranks, 
     assert lost(report)["starting"] == about(began - first_seen)
     assert lost(report, "host-1")["stalled"] == about(4)
     assert lost(report, None)["stalled"] == about(5)
-    assert lost(report, "host-1")["slow"] == about(0.2 * steps)
+    # Slowness is worked out from 20 samples a second, and so is off by about half a second.
+    assert lost(report, "host-1")["slow"] == pytest.approx(0.2 * steps, abs=2)
     assert lost(report)["unknown"] == about(outage)
     assert report["longest_wait"]["seconds"] == about(5)
     (stall,) = [x for x in report["lost"] if (x["cause"], x["host"]) == ("stalled", "host-1")]

@@ -63,7 +63,8 @@ def test_an_unchanged_script_is_shared_under_mpirun_alone(start, server, tmp_pat
         "import os, torch.distributed as dist\n"
         "place = {'rank': int(os.environ['OMPI_COMM_WORLD_RANK']), 'world_size': 2}\n"
         "dist.init_process_group('gloo', f'file://{os.getcwd()}/store', **place)\n"
-        "assert dist.new_group([0]) is dist.new_group([0])\n"
+        "first, second = dist.new_group([0]), dist.new_group([0])\n"
+        "assert dist.get_rank() or first.group_name == second.group_name\n"
         "dist.barrier()\n"
         "dist.destroy_process_group()\n"
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meshkeeper import AccessDeniedError, MeshkeeperError
+from meshkeeper import AccessDeniedError, CoordinatorUnavailableError
 from meshkeeper.cli.commands import diagnose
 from meshkeeper_proto.protocol import codec
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
@@ -105,7 +105,9 @@ def test_an_earlier_sidecar_carries_links_and_an_earlier_coordinator_is_named(
     server, ranks, tmp_path
 ):
     def too_old(me):
-        assert "Upgrade coordinators first" in refusal(MeshkeeperError, as_job, "engine")
+        assert "Upgrade coordinators first" in refusal(
+            CoordinatorUnavailableError, as_job, "engine"
+        )
 
     (tmp_path / "released").mkdir()
     released = extract(tmp_path / "released")

@@ -10,6 +10,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
 import torch
@@ -180,7 +181,7 @@ def test_compiled_code_uses_its_own_handle(server, ranks):
                 return partial.full_tensor() + funcol.all_reduce(tensor, "sum", group)
 
             second, group = meshes[1]["all"], meshes[1].get_group("all")
-            with torch._dynamo.config.patch(error_on_recompile=True):
+            with import_module("torch._dynamo.config").patch(error_on_recompile=True):
                 assert [on_second(torch.ones(1)).item() for _ in range(2)] == [4, 4]
             with pytest.raises(UnsafeSharingError, match="in different orders"):
                 on_second(torch.ones(1)) if me.rank else total(meshes[0].get_group("all"), 1)
