@@ -198,7 +198,7 @@ class Kill:
 
 # For each point, the function, and how often a rank is sure to call it.
 POINTS = {
-    "forward": (torch.nn.Embedding, "forward", 2 * STEPS),
+    "forward": (torch.nn.Embedding, "forward", STEPS),
     "backward": (torch.Tensor, "backward", STEPS),
     "the scheduler": (torch.optim.lr_scheduler.LinearLR, "step", STEPS + 1),
     "commit": (Attempt, "commit", STEPS),
@@ -211,7 +211,7 @@ POINTS = {
     "the end": (Attempt, "__exit__", 1),
 }
 POINTS_IN_RECOVERY = {
-    "the mesh": (MeshClient, "get_mesh", 1),
+    "the mesh": (MeshClient, "_build_mesh", 1),
     "the lane": (MeshClient, "new_group", 1),
     "restore": (Attempt, "restore", 1),
     "a gather": (Voters, "gather", 5),
