@@ -37,4 +37,6 @@ for step in torch.utils.data.DataLoader(range(step + 1, 100_000), None, num_work
     if not steering.goes_on(step):
         break
 steering.save_result(step, {name: p.full_tensor() for name, p in model.state_dict().items()})
+# Stock torch aborts if Gloo's thread lets go of the last gather's tensors while Python exits.
+dist.barrier()
 dist.destroy_process_group()

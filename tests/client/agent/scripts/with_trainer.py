@@ -35,6 +35,8 @@ arguments = TrainingArguments(
     disable_tqdm=True,
     report_to=[],
 )
+# Sums depend on the number of threads, which accelerate raises on a node with one worker.
+torch.set_num_threads(1)
 trainer = Trainer(model, arguments, train_dataset=data, callbacks=[Steering()])
 trainer.train(resume_from_checkpoint=latest.read_text() if latest.exists() else None)
 steering.save_result(trainer.state.global_step, model.state_dict())
