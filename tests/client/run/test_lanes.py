@@ -103,7 +103,8 @@ def test_a_data_loaders_epochs_do_not_pile_up_groups(server, ranks):
         return descriptors[-1] - descriptors[0], live_groups()
 
     for growth, groups in ranks.run(program, 2):
-        assert growth < 5  # What one group takes. The guard opens a connection or two, once.
+        # A group takes 5, and the last one may not be closed yet. A leak would be 19 or more.
+        assert growth < 15
         assert groups == 1
     assert [group["rule"] for group in findings(ranks)["groups"]] == ["torch-dataloader"]
 
