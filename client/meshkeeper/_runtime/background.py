@@ -1,4 +1,4 @@
-"""Runs a call that blocks in torch's C++, where no signal, timeout or news of a peer reaches it."""
+"""Runs a call that blocks in C++, where no signal, timeout or news of a peer reaches it."""
 
 from __future__ import annotations
 

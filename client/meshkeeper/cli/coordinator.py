@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 
@@ -24,10 +25,14 @@ from meshkeeper_proto.transport.dialing import (
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
 from meshkeeper_proto.v1.meshkeeper_pb2_grpc import CoordinatorStub
 
+from .._runtime.background import Task
+
 DEFAULT_TIMEOUT = 15.0
 """Long enough to sit out a change of leader."""
 _NOBODY_THERE = 1.0
 """Without `--timeout`, how long to try when no address has a coordinator, not even a standby."""
+_SIGNAL_SECONDS = 0.1
+"""A signal that another thread receives ends no wait, so the caller wakes this often."""
 _PASSING = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -73,7 +78,20 @@ class RemoteCoordinator:
         usual: float = DEFAULT_TIMEOUT,
     ) -> Reply:
         """Give `attempt` the method to call, once for each try. `usual` is the default timeout."""
-        dialer, timeout = self._dialer, self._timeout or usual
+        # If a signal's exception comes just as gRPC starts a call, nobody reads that call to its
+        # end, and closing the channel waits for ever. Other threads get no such exception.
+        ended = threading.Event()
+        task = Task(lambda: self._retry(method, attempt, self._timeout or usual), ended.set)
+        while not ended.wait(_SIGNAL_SECONDS):
+            pass
+        if task.error:
+            raise task.error
+        return cast(Reply, task.result)
+
+    def _retry(
+        self, method: str, attempt: Callable[[Callable[[Any], Any]], Reply], timeout: float
+    ) -> Reply:
+        dialer = self._dialer
         started = time.monotonic()
         keep_trying = self._timeout is not None
         for tries in itertools.count(1):

@@ -4,6 +4,8 @@ import importlib.metadata
 import os
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -129,6 +131,23 @@ def test_a_signal_ends_a_wait_quietly(alone, silent, number):
             process.send_signal(number)
             assert process.communicate() == ("", "")
         assert process.returncode == 128 + number
+
+
+def test_a_signal_just_as_a_call_starts_ends_the_command(alone, silent):
+    script = """
+import os, signal, sys, grpc._channel
+from meshkeeper.cli.main import main
+
+def signalled(*arguments, plain=grpc._channel._run_channel_spin_thread):
+    os.kill(os.getpid(), signal.SIGINT)
+    plain(*arguments)
+
+grpc._channel._run_channel_spin_thread = signalled
+sys.exit(main(sys.argv[1:]))
+"""
+    command = [sys.executable, "-c", script, "get", "jobs", "--address", silent[1]]
+    ended = subprocess.run(command, env=alone.environment, timeout=60, check=False)
+    assert ended.returncode == 128 + signal.SIGINT
 
 
 def test_output_that_cannot_be_written_ends_the_command_cleanly(cli):
