@@ -4,6 +4,7 @@ loop        the attempts, one after another, and the recoveries between them
 attempt     one of them: `with`, `commit` and `restore`
 causes      whether an exception comes from a peer's failure or from a bug
 votes       how all ranks agree on something, without the coordinator
+tree        the small groups over which they do
 copies      the commits that a worker holds, and when it may let one go
 snapshot    a state as bytes in host memory, and back
 state_dicts `Stateful` objects, and the state dicts of optimizers

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .copies import Copies, Copy
+from .tree import Channel
 from .votes import Voters
 
 log = logging.getLogger("meshkeeper")
@@ -76,8 +77,9 @@ def transfer(
 ) -> list[Copy | None]:
     """Send each rank its copy, and receive one from each source. Those are added to `copies`."""
     with peers.talking():
-        sending = [work for rank, copy in outgoing.items() for work in _send(peers, copy, rank)]
-        received = [_receive(peers, copies, source) for source in sources]
+        channels = peers.tree.channels([*outgoing, *sources])
+        sending = [work for rank, copy in outgoing.items() for work in _send(channels[rank], copy)]
+        received = [_receive(channels[source], copies) for source in sources]
         for work in sending:
             work.wait()
     return received
@@ -86,25 +88,26 @@ def transfer(
 def exchange(peers: Voters, value: object, to: int, source: int) -> Any:
     """Send a value to one rank, and return the value that another sends."""
     with peers.talking():
-        sending = _send_pickled(peers, value, to)
-        received = _receive_pickled(peers, source)
+        channels = peers.tree.channels([to, source])
+        sending = _send_pickled(channels[to], value)
+        received = _receive_pickled(channels[source])
         for work in sending:
             work.wait()
     return received
 
 
-def _send(peers: Voters, copy: Copy | None, rank: int) -> list[dist.Work]:
+def _send(channel: Channel, copy: Copy | None) -> list[dist.Work]:
     if copy is None:
-        return _send_pickled(peers, None, rank)
-    works = _send_pickled(peers, (copy.label, copy.positions, copy.outline, copy.comparison), rank)
+        return _send_pickled(channel, None)
+    works = _send_pickled(channel, (copy.label, copy.positions, copy.outline, copy.comparison))
     for tag, (first, length) in enumerate(copy.outline.runs(), _FIRST_DATA_TAG):
         start = copy.outline.tensors[first].offset
-        works.append(peers.group.send([copy.buffer.data[start : start + length]], rank, tag))
+        works.append(channel.send(copy.buffer.data[start : start + length], tag))
     return works
 
 
-def _receive(peers: Voters, copies: Copies, source: int) -> Copy | None:
-    header = _receive_pickled(peers, source)
+def _receive(channel: Channel, copies: Copies) -> Copy | None:
+    header = _receive_pickled(channel)
     if header is None:
         return None
     label, positions, outline, comparison = header
@@ -113,25 +116,22 @@ def _receive(peers: Voters, copies: Copies, source: int) -> Copy | None:
     buffer, works = copies.take_buffer(outline.size), []
     for tag, (first, length) in enumerate(runs, _FIRST_DATA_TAG):
         start = outline.tensors[first].offset
-        works.append(peers.group.recv([buffer.data[start : start + length]], source, tag))
+        works.append(channel.receive(buffer.data[start : start + length], tag))
     for work in works:
         work.wait()
     copies.held.append(Copy(label, positions, outline, buffer, comparison))
     return copies.held[-1]
 
 
-def _send_pickled(peers: Voters, value: object, rank: int) -> list[dist.Work]:
+def _send_pickled(channel: Channel, value: object) -> list[dist.Work]:
     pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
     length = torch.tensor([len(pickled)], dtype=torch.int64, device="cpu")
-    return [
-        peers.group.send([length], rank, _LENGTH_TAG),
-        peers.group.send([pickled], rank, _PICKLE_TAG),
-    ]
+    return [channel.send(length, _LENGTH_TAG), channel.send(pickled, _PICKLE_TAG)]
 
 
-def _receive_pickled(peers: Voters, source: int) -> Any:
+def _receive_pickled(channel: Channel) -> Any:
     length = torch.empty(1, dtype=torch.int64, device="cpu")
-    peers.group.recv([length], source, _LENGTH_TAG).wait()
+    channel.receive(length, _LENGTH_TAG).wait()
     pickled = bytearray(int(length))
-    peers.group.recv([torch.frombuffer(pickled, dtype=torch.uint8)], source, _PICKLE_TAG).wait()
+    channel.receive(torch.frombuffer(pickled, dtype=torch.uint8), _PICKLE_TAG).wait()
     return pickle.loads(pickled)

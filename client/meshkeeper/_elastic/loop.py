@@ -9,19 +9,25 @@ from dataclasses import dataclass
 from torch.distributed import ProcessGroup
 
 from meshkeeper_proto.errors import MeshkeeperError, RankLostError
+from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import Mesh
+from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.model.slices import Slices
 
 from .._arguments.loop_arguments import LoopArguments
 from .._runtime import leftovers, process
+from .._runtime.builder import Want
 from .._runtime.membership import Caller, Membership
 from . import causes
 from .attempt import Attempt, AttemptStage, describe
 from .copies import NO_COMMIT, Copies, Label
-from .votes import LANE, Topic, Voters
+from .tree import Tree
+from .votes import Topic, Voters
 from .warm_up import warm_up
 
 log = logging.getLogger("meshkeeper")
+
+_LANE, _PAIR_LANE = "meshkeeper-attempts", "meshkeeper-copies"
 
 FAILURES_WITHOUT_PROGRESS = 10
 """With no `max_failures`, a job may fail this often in a row with no commit in between."""
@@ -143,7 +149,7 @@ class Loop:
                 return None
             self._in_step = False
             try:
-                peers = Voters(self._new_group(backend="gloo", lane=LANE, group_desc="attempts"))
+                peers = Voters(self._build_tree())
                 newest, failures.total, failures.in_a_row = peers.vote(
                     Topic.START, self._copies.newest.as_number(), failures.total, failures.in_a_row
                 )
@@ -158,6 +164,23 @@ class Loop:
                         self.membership.session.on_probation = False
                 self._in_step = True
                 return peers
+
+    def _build_tree(self) -> Tree:
+        claim = self.membership.session.claim
+
+        def new_family(ranks: list[int]) -> ProcessGroup:
+            return self._new_group(ranks, backend="gloo", lane=_LANE, group_desc="attempts")
+
+        return Tree(claim.rank, claim.world_size, new_family, self._pair_with)
+
+    def _pair_with(self, peer: int) -> ProcessGroup:
+        ranks = sorted((self.membership.session.claim.rank, peer))
+        name = f"{_PAIR_LANE}-{ranks[0]}-{ranks[1]}"
+        if (group := self.membership.unlisted.get(name)) is None:
+            want = Want(Identity(Ranks.of(ranks), "gloo", lane=_PAIR_LANE), description="attempts")
+            with self._process.request():
+                group = self.membership.build_unlisted(self._caller, name, want)
+        return group
 
     def _move(self, failures: FailureCount) -> bool:
         leftovers.free_memory(self._device)

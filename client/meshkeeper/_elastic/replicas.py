@@ -67,6 +67,29 @@ class Replicas:
         owners = [rank for rank, its_keeper in enumerate(keepers) if its_keeper == me]
         handover.transfer(self._peers, copies, outgoing, owners)
 
+    def share_of(self, names: Sequence[str], distance: int = 0) -> Sequence[str]:
+        """This replica's part of what all of them need, or that of one so far round the ring."""
+        return names[(self._index + distance) % len(self._ring) :: len(self._ring)]
+
+    def pool(self, copies: Copies, names: Sequence[str], parts: dict[str, Copy]) -> None:
+        """Add the other replicas' shares to `parts`. Each round doubles how many shares are had."""
+
+        def shares(first: int, count: int) -> list[str]:
+            return [name for back in range(count) for name in self.share_of(names, first - back)]
+
+        distance = 1
+        while distance < len(self._ring):
+            to, source = self._neighbour(distance), self._neighbour(-distance)
+            count = min(distance, len(self._ring) - distance)
+            with self._peers.talking():  # Both ends must build, also with nothing to send.
+                self._peers.tree.channels([to, source])
+            for out, due in itertools.zip_longest(shares(0, count), shares(-distance, count)):
+                outgoing = {to: parts[out]} if out else {}
+                for part in handover.transfer(self._peers, copies, outgoing, [source] * bool(due)):
+                    assert part
+                    parts[due] = part
+            distance *= 2
+
     def _neighbour(self, distance: int) -> int:
         return self._ring[(self._index + distance) % len(self._ring)]
 

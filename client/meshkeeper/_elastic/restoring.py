@@ -53,9 +53,14 @@ class Restoration:
         except MeshkeeperError as error:
             objection = error
         (any_differ,) = self._peers.tally(Topic.RESTORE, bool(owners), objection=objection)
-        parts = self._fetch_own_entries(owners, replicas) if any_differ else {}
+        # After a change of size all replicas need the same. Each fetches a share, and they pool.
+        is_pooled = self._is_resized(whole)
+        wanted = replicas.share_of(owners) if is_pooled else owners
+        parts = self._fetch_own_entries(wanted, replicas) if any_differ else {}
         if parts is None:
             return None
+        if is_pooled:
+            replicas.pool(self._copies, owners, parts)
         sources = [parts[owner] for owner in owners]
         differing = self._agree_on_differing(whole, sources) if any_differ else []
         whole.positions = positions  # The copy is this rank's from now on.
@@ -103,7 +108,9 @@ class Restoration:
             self._require_merge(comparison.differing)
         return list(map(str, self._target.predecessors(self._origin(whole))))
 
-    def _fetch_own_entries(self, owners: list[str], replicas: Replicas) -> dict[str, Copy] | None:
+    def _fetch_own_entries(
+        self, owners: Sequence[str], replicas: Replicas
+    ) -> dict[str, Copy] | None:
         """A rank's keeper gets the same, since the next death may come before the next commit."""
         asked = self._peers.gather(owners)
         needs = [list(names) for names in asked]

@@ -1,6 +1,6 @@
 """How all ranks agree on something, peer to peer.
 
-Votes travel on a Gloo group of their own. On the default group they would be mixed up with the
+Votes travel on Gloo groups of their own. On the default group they would be mixed up with the
 user's collectives that are still under way, and on NCCL an aborted vote would return an unwritten
 buffer.
 
@@ -11,24 +11,23 @@ ways meet all the same, and get an error that says where each of them is.
 from __future__ import annotations
 
 import enum
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
 
 from meshkeeper_proto.errors import (
     GroupMismatchError,
     MeshkeeperError,
+    MissingRanksError,
     RankLostError,
     error_of_kind,
 )
 from meshkeeper_proto.model.ranks import name_ranks
 
-LANE = "meshkeeper-attempts"
+from .tree import Tree
+
 _MOST_NUMBERS = 4
 
 
@@ -43,9 +42,9 @@ class Topic(enum.Enum):
 class Voters:
     """All ranks of one generation."""
 
-    def __init__(self, group: ProcessGroup) -> None:
-        self.group = group
-        self.rank, self.size = group.rank(), group.size()
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.rank, self.size = tree.rank, tree.size
         self.failure = ""
         """Why they can't be reached any more."""
 
@@ -73,32 +72,25 @@ class Voters:
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's value, as JSON carries it. Call it only after a vote."""
-        encoded = json.dumps(value).encode()
-        (longest,) = self._reduce([len(encoded)], dist.ReduceOp.MAX)
-        mine = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
-        everyones = torch.empty(self.size, longest, dtype=torch.uint8, device="cpu")
         with self.talking():
-            dist.all_gather(list(everyones), mine, self.group)
-        return [json.loads(row.tobytes()) for row in everyones.numpy()]
+            return self.tree.all_gather(value)
 
     @contextmanager
     def talking(self) -> Iterator[None]:
-        """Around each use of the group. After one failure, the ranks may be out of step on it."""
+        """Around each use of the tree. After one failure, the ranks may be out of step on it."""
         if self.failure:
             raise RankLostError(self.failure)
         self.failure = "an exchange with the other ranks was interrupted"
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, MissingRanksError, RankLostError) as error:
             self.failure = f"another rank has failed, or has left the attempt: {error}"
             raise RankLostError(self.failure) from error
         self.failure = ""
 
     def _reduce(self, numbers: Sequence[int], op: dist.ReduceOp.RedOpType) -> list[int]:
-        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         with self.talking():
-            dist.all_reduce(tensor, op, self.group)
-        return tensor.tolist()
+            return self.tree.all_reduce(numbers, op)
 
     def _mismatch(self, topic: Topic) -> MeshkeeperError:
         sides: dict[str, list[int]] = {}

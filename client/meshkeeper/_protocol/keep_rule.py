@@ -1,4 +1,4 @@
-"""Which groups may outlive a recovery. Every member decides this alike, from the same offers."""
+"""Which groups may outlive a recovery. One member decides this for all, from their offers."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from torch.distributed import HashStore, PrefixStore, ProcessGroup, Store
 from meshkeeper_proto.errors import MeshkeeperError, RankLostError
 from meshkeeper_proto.model.identity import Identity
 
-from .._protocol import requests
 from .._torch import backends, groups, severing
 from .._torch.patches import graphs, splitting
 from .._torch.patches.abandoning import Permit
@@ -51,7 +49,8 @@ class Builder:
 
     def build(
         self,
-        step: requests.Build,
+        tag: str,
+        instance: str,
         want: Want,
         timeout: float,
         connect_timeout: float,
@@ -64,19 +63,11 @@ class Builder:
             options, description = want.options, want.description
             with splitting.prevented():
                 return groups.build(
-                    identity,
-                    step.tag,
-                    store,
-                    options,
-                    description,
-                    connect_timeout,
-                    timeout,
-                    permit,
+                    identity, tag, store, options, description, connect_timeout, timeout, permit
                 )
 
         def stop() -> MeshkeeperError | None:
-            notice = step.slot.spoiled or step.slot.doubted
-            return copy.copy(notice) or cancelled() or self._recovery_began()
+            return cancelled() or self._recovery_began()
 
         with_nccl = backends.has_nccl(identity.backend)
         if with_nccl:
@@ -88,13 +79,13 @@ class Builder:
         elif self._store_is_blocked and (error := self._reconnect(errors, connect_timeout, stop)):
             return error
         else:
-            store = PrefixStore(f"meshkeeper/{step.instance}", self._store)
+            store = PrefixStore(f"meshkeeper/{instance}", self._store)
         if not is_known or len(members) == 1:
             # Other backends rarely connect here, and may depend on this thread's current device.
             try:
                 return make(store, Permit())
             except BaseException as cause:
-                groups.discard(step.tag)
+                groups.discard(tag)
                 if not isinstance(cause, Exception):
                     raise
                 return stop() or errors.explain(cause)
@@ -102,7 +93,7 @@ class Builder:
         joint = JointBuild(
             self._driver,
             errors,
-            step.tag,
+            tag,
             members,
             connect_timeout,
             connect=lambda: store,
@@ -118,7 +109,7 @@ class Builder:
         finally:
             self._store_is_blocked = joint.left_running
             if not isinstance(outcome, ProcessGroup):
-                discarded = groups.discard(step.tag)
+                discarded = groups.discard(tag)
                 if joint.unsettled:  # A member that does get the group must not wait on it.
                     severing.sever(discarded, gloo_only=True)
         if isinstance(outcome, ProcessGroup):

@@ -104,8 +104,7 @@ class Driver:
                 with self.changing():
                     step, answer = flow.send(answer), None
                 self._log_warnings()
-                if self._interrupts:
-                    raise self._interrupts.pop()
+                self.raise_held_back()
                 if error := cancelled():
                     raise error
                 if not isinstance(step, requests.Wait):
@@ -122,12 +121,15 @@ class Driver:
             with self.changing():
                 flow.close()
             self._log_warnings()
-            if self._interrupts:
-                raise self._interrupts.pop() from None
+            self.raise_held_back()
 
     def raise_after_step(self, interrupt: BaseException) -> None:
         """Hold back an exception, such as Ctrl-C's, until the flow has the step's outcome."""
         self._interrupts[:] = [interrupt]
+
+    def raise_held_back(self) -> None:
+        if self._interrupts:
+            raise self._interrupts.pop() from None
 
     def _sleep(self, until: float) -> None:
         with suppress(queue.Empty):

@@ -125,15 +125,19 @@ def choose(
 
 
 def _is_quiet(store: Store, held: HeldGroup) -> bool:
-    lines = store.get(f"offers/{held.identity.key}").splitlines()
-    offers = [Offer(i, Traffic(c, b)) for i, c, b in map(json.loads, lines)]
-    reason = why_not_keep(offers, held.identity.ranks.size)
+    # If each member read all offers, the store's traffic would grow with the square of the group.
+    key = held.identity.key
+    if store.add(f"judges/{key}", 1) == 1:
+        lines = store.get(f"offers/{key}").splitlines()
+        offers = [Offer(i, Traffic(c, b)) for i, c, b in map(json.loads, lines)]
+        store.set(f"reason/{key}", why_not_keep(offers, held.identity.ranks.size) or "")
+    reason = store.get(f"reason/{key}").decode()
     generation = _store_needed_by(held)
     if not reason and generation and not store.check([f"store-up/{generation}"]):
         reason = "the rendezvous store that it was built on is gone"
     if reason:
         log.info("rebuilding %s: %s", held.identity, reason)
-    return reason is None
+    return not reason
 
 
 def _store_needed_by(held: HeldGroup) -> str:
