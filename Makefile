@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest
+# A test's timeout only raises an exception, and its clean-up may hang too. This ends it, with stacks.
+LAST_RESORT := -o faulthandler_timeout=360 -o faulthandler_exit_on_timeout=true
 
 # Every target with a help text is phony.
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.* \#\# .*/\1/p' $(MAKEFILE_LIST))
@@ -34,10 +36,10 @@ test-quick: $(READY) ## About a minute of tests: the protocol, the core and one 
 
 # One process runs the tests that start ranks, one at a time, and a second runs all the others.
 test: $(READY) etcd ## The tests, on real ranks, gRPC, SQLite and etcd
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not slow and not long and not nccl' $(ARGS)
+	$(PYTEST) $(LAST_RESORT) --numprocesses 2 --dist loadgroup -m 'not slow and not long and not nccl' $(ARGS)
 
 test-slow: $(READY) etcd ## The tests that take too long for `make test`
-	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'slow and not long and not nccl' $(ARGS)
+	$(PYTEST) $(LAST_RESORT) --numprocesses 2 --dist loadgroup -m 'slow and not long and not nccl' $(ARGS)
 
 CUDA_TORCH ?= torch==2.14.1
 
@@ -47,7 +49,7 @@ CUDA_TORCH ?= torch==2.14.1
 	touch $@
 
 test-nccl: .venv-cuda/.ready ## The tests on NCCL: on GPUs, or without any on a stand-in (6 GB)
-	.venv-cuda/bin/python -m pytest -m nccl $(ARGS)
+	.venv-cuda/bin/python -m pytest $(LAST_RESORT) -m nccl $(ARGS)
 
 lint: $(READY) ## ruff, strict mypy, and the layers
 	$(BIN)/ruff check .
@@ -138,6 +140,11 @@ HEALTHY_SECONDS ?= 600
 
 test-healthy: $(READY) ## Train for HEALTHY_SECONDS on 8 ranks, and fail on any verdict but healthy
 	HEALTHY_SECONDS=$(HEALTHY_SECONDS) $(PYTEST) --timeout 0 tests/client/watching/test_false_verdicts.py $(ARGS)
+
+SOAK_SECONDS ?= 1800
+
+soak: $(READY) namespaces ## Launch a job on several hosts, with seeded faults for SOAK_SECONDS; it needs root
+	SOAK_SECONDS=$(SOAK_SECONDS) $(PYTEST) --capture=no tests/cluster/test_soak.py $(ARGS)
 
 release-cycles: $(READY) ## Get and release a mesh 1,000 times, and look for leaks
 	RELEASE_CYCLES=1000 $(PYTEST) --capture=no tests/client -k cycles_of_get
@@ -263,6 +270,10 @@ etcd: ## etcd, unless it is on PATH
 chromium: ## Debian's Chromium, for the page's tests, unless one is on PATH; it needs root
 	command -v chromium >/dev/null || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-inter; }
+
+namespaces: ## Debian's iproute2 and nftables, for the tests on several hosts; it needs root
+	{ command -v ip && command -v nft; } >/dev/null || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends iproute2 nftables; }
 
 # Installing would start Slurm's services, now and at each boot. The tests start their own. A
 # package that was there before is left as it is.

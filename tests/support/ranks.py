@@ -20,6 +20,7 @@ from unittest import mock
 
 import cloudpickle
 
+from tests.support import network
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -66,6 +67,8 @@ class Rank:
 def _main(payload, env, stem):
     os.environ.clear()
     os.environ.update(env)
+    if network.HOST_VARIABLE in env:
+        network.enter(env[network.HOST_VARIABLE])
     if "NCCL_NET" in env:
         os.environ["NCCL_HOSTID"] = f"process-{os.getpid()}"  # See tests/nccl/one_gpu.
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import sys
 import threading
@@ -20,8 +21,9 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
 from .._health.recovery import beacon
+from .._runtime import addresses
 from .attendance import Attendance
-from .round_store import RoundStore, reachable_host
+from .round_store import RoundStore
 
 _SECONDS_BEFORE_SAYING = 3.0
 """A wait that is shorter than this is not worth a line."""
@@ -51,8 +53,10 @@ class LocalNode:
         """`state` has what only the agent knows, such as the number of workers."""
         self.job, self.settings = node_settings.job, node_settings
         self.on_decision: Callable[[pb.Decision], None] = lambda decision: self.say(decision.text)
-        host = node_settings.own_address or reachable_host(node_settings.addresses)
-        self.own_address = host
+        host = node_settings.own_address or addresses.of_node(node_settings.addresses)
+        # The workers inherit these variables. Behind a sidecar, they could only guess.
+        self.own_address = os.environ[addresses.HOST] = host
+        addresses.guide_gloo(host)
         self.store = RoundStore(host, node_settings.store_port)
         self._beacon = beacon.Beacon(host)
         state.job, state.node, state.release = self.job, secrets.randbits(63) + 1, RELEASE
@@ -66,6 +70,8 @@ class LocalNode:
         self._said: set[str] = set()
         self._witnessing: threading.Thread | None = None
         self._joined_at = time.monotonic()
+        self._cut_off: tuple[int, float, str] | None = None
+        """The round whose store this node can't reach, since when, and the words for that."""
 
     @property
     def state(self) -> pb.NodeState:
@@ -98,7 +104,18 @@ class LocalNode:
             self._witnessing = threading.Thread(target=self._witness, daemon=True)
             self._witnessing.start()
         self._mind_the_wait(orders)
+        self._mind_the_store(orders)
         return orders
+
+    def note_store(self, round_number: int, address: str, error: Exception | None) -> None:
+        """Any thread may report how an attempt to reach a round's store has gone."""
+        earlier = self._cut_off
+        since = earlier[1] if earlier and earlier[0] == round_number else time.monotonic()
+        problem = (
+            f"{self.state.host} can't reach node 0 at {address} ({error}). If that node runs, give "
+            "each node an address on a network that all share, by --local-addr or MESHKEEPER_HOST"
+        )
+        self._cut_off = (round_number, since, problem) if error else None
 
     def leave(self, farewell: str, gives_up: bool = False) -> None:
         if self.state.phase == pb.NODE_PHASE_LEFT:
@@ -142,6 +159,16 @@ class LocalNode:
             )
         if orders.waiting and waited >= _SECONDS_BEFORE_SAYING:
             self.say_once(orders.waiting)
+
+    def _mind_the_store(self, orders: pb.Orders) -> None:
+        """The workers would wait for the store until torch's timeout, and name no cure."""
+        number, since, problem = self._cut_off or (0, 0.0, "")
+        if problem and number == orders.round.number and orders.duty == pb.DUTY_RUN:
+            waited = time.monotonic() - since
+            if waited >= self.settings.join_seconds and not self.attendance.seconds_unreachable:
+                raise LaunchEnded(f"can't start, because {problem}")
+            if waited >= _SECONDS_BEFORE_SAYING:
+                self.say_once(f"waits, because {problem}")
 
     def _witness(self) -> None:
         """Try the beacons of the nodes that the coordinator misses, for as long as it does."""

@@ -20,9 +20,9 @@ from meshkeeper_proto.model.text import check_job_name, printable, quoted
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
+from .._runtime import addresses
 from ..run._rules import load_rules
 from .rendezvous import BACKEND
-from .round_store import is_own_address
 from .terms import JoinTimes, digest, launch_terms
 from .worker_main import is_this_python
 
@@ -223,7 +223,7 @@ def _notices(args: argparse.Namespace, is_watched: bool) -> Iterator[str]:
 def _own_address(args: argparse.Namespace, most_nodes: int) -> str:
     """All nodes get the same `--master-addr`, but any of them may come to have the store."""
     master = (args.master_addr or "").strip("[]")
-    is_master = args.node_rank == 0 or (most_nodes == 1 and master and is_own_address(master))
+    is_master = args.node_rank == 0 or (most_nodes == 1 and master and addresses.is_own(master))
     return str(args.local_addr or (master if is_master else "")).strip("[]")
 
 

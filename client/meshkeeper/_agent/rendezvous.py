@@ -126,10 +126,10 @@ class Rendezvous(RendezvousHandler):
             if meeting and meeting.done():
                 try:
                     meeting.result()
+                    node.note_store(round_.number, address, None)
                     return _info(address, rank, round_.nodes)
                 except (OSError, RuntimeError) as error:
-                    problem = f"the store of node 0 at {address} can't be reached: {error}"
-                    node.say_once(f"waits, because {problem}")
+                    node.note_store(round_.number, address, error)
                     meeting = None
                     time.sleep(1)
         return None

@@ -44,9 +44,7 @@ class Hub:
     store_address: str
 
     @staticmethod
-    def open(timeout: float) -> Hub:
-        # MASTER_ADDR is the host of the job's rank 0, which this process need not share.
-        host = tcp_store.own_host(at_master_addr=False)
+    def open(host: str, timeout: float) -> Hub:
         store, store_address = tcp_store.open_store(timeout, host)
         listener = tcp_store.listen(host)
         return Hub(listener, f"{host}:{listener.getsockname()[1]}", store, store_address)

@@ -82,7 +82,7 @@ class LinkTable:
         self._held: dict[str, _Held] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
-        self._beacon = None if self._session.beacon else Beacon()
+        self._beacon = None if self._session.beacon else Beacon(membership.address)
         self._is_closed = False
         self._session.links.on_news = self._on_news
 
@@ -235,7 +235,7 @@ class LinkTable:
                 self._check_wanted(caller)
                 if isinstance(step, Listen):
                     attempt.close_hub()
-                    attempt.hub = Hub.open(seconds)
+                    attempt.hub = Hub.open(self._membership.address, seconds)
                     answer = attempt.hub.address
                 elif isinstance(step, Connect):
                     answer = self._connect(caller, attempt, step, timeout)

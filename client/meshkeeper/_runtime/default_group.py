@@ -35,20 +35,20 @@ class WorldSettings:
 
 
 class OwnWorld:
-    def __init__(self, session: Session, settings: WorldSettings) -> None:
+    def __init__(self, session: Session, settings: WorldSettings, own_address: str) -> None:
         self.settings = settings
         self.candidates: list[Candidate] = []
         """Groups from before a recovery that is under way."""
         self._session = session
         self._claim = session.claim
         """As it was in the generation that was last formed."""
-        self._host = tcp_store.Host(at_master_addr=session.claim.launch_rank == 0)
+        self._host = tcp_store.Host(own_address, was_rank_0=session.claim.launch_rank == 0)
         self._stores_in_use: set[str] = set()
         """The generations over whose stores NCCL groups that may be kept were built."""
         self._has_formed = False
         self.failure_monitor: FailureMonitor | None = None
         abort_grace()  # A bad value must not wait for the first failure to be found.
-        self.beacon = Beacon()
+        self.beacon = Beacon(own_address)
         self._environment = watchdog.take_over(settings.backend)
         if "gloo" in backends.kinds(settings.backend):
             traffic.install()

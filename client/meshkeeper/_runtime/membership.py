@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from .._protocol.states import Footing
 from .._torch import backends, groups
 from .._torch.held_group import HeldGroup
 from .._torch.patches import ending, traffic
-from . import forks, leftovers
+from . import addresses, forks, leftovers
 from .builder import Builder, Want
 from .connected_groups import ConnectedReporter
 from .default_group import OwnWorld, WorldSettings
@@ -87,9 +88,14 @@ class Membership:
         """By mesh, the template that the coordinator has accepted for it in this generation."""
         self.sat_out = False
         """Whether the worker was a spare at some time during the last `next_seat`."""
+        self.unlisted: dict[str, ProcessGroup] = {}
+        """By name, the generation's groups that were built without the coordinator."""
         self.links: Links | None = None
+        self.address = addresses.of_worker(dialer.addresses)
+        """Where other hosts reach this one."""
+        addresses.guide_gloo(self.address)
         self._default_timeout = 0.0
-        self._own_world = OwnWorld(self.session, own_world) if own_world else None
+        self._own_world = OwnWorld(self.session, own_world, self.address) if own_world else None
         self.session.beacon = self._own_world.beacon.address if self._own_world else ""
         self._builder: Builder | None = None
         self._kept: list[carry_over.Candidate] = []
@@ -192,6 +198,21 @@ class Membership:
         with self.driver.while_waiting(self.driver.threads.prepare) if builds else nullcontext():
             self._run(flow, caller, {want.identity.key: want for want in reversed(wants)})
 
+    def build_unlisted(self, caller: Caller, name: str, want: Want) -> ProcessGroup:
+        """Build a group that its members have agreed on by themselves. It is never carried over."""
+        assert self._builder
+
+        def cancelled() -> MeshkeeperError | None:
+            return self.cancelled(caller) or copy.copy(self.session.broken)
+
+        timeout = self.timeout_of(want)
+        group = self._builder.build(name, name, want, timeout, caller.seconds, cancelled)
+        self.driver.raise_held_back()
+        if isinstance(group, MeshkeeperError):
+            raise group
+        self.unlisted[name] = group
+        return group
+
     def timeout_of(self, want: Want) -> float:
         return want.timeout or self._default_timeout
 
@@ -276,7 +297,7 @@ class Membership:
             return
         with leftovers.ending_generation():
             with self.driver.lock:
-                self.default_group = self._builder = None
+                self.default_group, self._builder, self.unlisted = None, None, {}
                 forgotten = self.registry.forget_all()
             carry_over.mark_broken(forgotten)
             measured = carry_over.measure(forgotten)
@@ -308,7 +329,7 @@ class Membership:
             self._park()
             ours = self._own_world and self.default_group is not None and not self.stale
             with self.releasing() as registry:
-                self.default_group = self._builder = None
+                self.default_group, self._builder, self.unlisted = None, None, {}
                 registry.drop_all()
             if ours:
                 groups.destroy_default()
@@ -391,8 +412,12 @@ class Membership:
     def _build(self, caller: Caller, step: requests.Build, want: Want) -> MeshkeeperError | None:
         assert self._builder
         identity, timeout = want.identity, self.timeout_of(want)
+
+        def cancelled() -> MeshkeeperError | None:
+            return copy.copy(step.slot.spoiled or step.slot.doubted) or self.cancelled(caller)
+
         group = self._builder.build(
-            step, want, timeout, caller.seconds, lambda: self.cancelled(caller)
+            step.tag, step.instance, want, timeout, caller.seconds, cancelled
         )
         if isinstance(group, MeshkeeperError):
             return group

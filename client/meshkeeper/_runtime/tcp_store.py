@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import socket
 import threading
 import time
@@ -15,8 +14,9 @@ from torch.distributed import Store, TCPStore
 
 from meshkeeper_proto.errors import InvalidConfigError, RankLostError
 
-from .._arguments import launchers, settings
+from .._arguments import settings
 from .._arguments.variables import variable
+from .addresses import HOST, is_address, is_loopback
 
 _REACH_SECONDS = 5.0
 _LINGER_SECONDS = 5.0
@@ -26,16 +26,18 @@ _lingering: list[threading.Thread] = []
 class Host:
     """Rank 0's stores. It alone refers to them, so that it can close them."""
 
-    def __init__(self, at_master_addr: bool = True) -> None:
-        """MASTER_ADDR is only the address of the worker that was launched as rank 0."""
-        self._at_master_addr = at_master_addr
+    def __init__(self, own_address: str, was_rank_0: bool = True) -> None:
+        # MASTER_ADDR is only the address of the worker that was launched as rank 0. In a per-node
+        # launch, it only serves the node's own torchrun.
+        is_master = was_rank_0 and not variable(HOST) and not settings.per_node_launch()
+        self._address = (variable("MASTER_ADDR").strip("[]") if is_master else "") or own_address
         self._unused: tuple[TCPStore, str] | None = None
         self._by_generation: dict[str, TCPStore] = {}
 
     def open(self, timeout: float) -> str:
         """The address of the next generation's store."""
         # A join that timed out may have been granted all the same, with this store's address.
-        self._unused = self._unused or open_store(timeout, own_host(self._at_master_addr))
+        self._unused = self._unused or open_store(timeout, self._address)
         return self._unused[1]
 
     def connect(self, generation: str) -> Store:
@@ -86,8 +88,8 @@ def listen(host: str) -> socket.socket:
 def _listen_at(host: str, port: int = 0) -> socket.socket | None:
     """Listen where the other ranks will arrive. None if that may be on any interface."""
     # Other hosts may resolve a name differently, so only one that the user chose is trusted.
-    is_exact = host == "localhost" or _is_address(host)
-    if not is_exact and not variable("MESHKEEPER_HOST"):
+    is_exact = host == "localhost" or is_address(host)
+    if not is_exact and not variable(HOST):
         return None
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -95,7 +97,7 @@ def _listen_at(host: str, port: int = 0) -> socket.socket | None:
         return None
     for family, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):
         # Many hosts map their own name to loopback, while their peers know the real address.
-        if is_exact or not _is_loopback(str(address[0])):
+        if is_exact or not is_loopback(str(address[0])):
             with suppress(OSError):  # Not one of this host's, but a NAT's or a load balancer's.
                 return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     return None
@@ -114,7 +116,7 @@ def connect(address: str, timeout: float) -> Store:
         loopback = "That is a loopback address, which no other host can reach. "
         raise RankLostError(
             f"rank 0's rendezvous store at {address} can't be reached: {error}. "
-            f"{loopback if _is_loopback(host) else ''}If rank 0 runs, set MESHKEEPER_HOST there "
+            f"{loopback if is_loopback(host) else ''}If rank 0 runs, set MESHKEEPER_HOST there "
             "to an address that the other ranks can reach.",
             ranks=[0],
         ) from error
@@ -159,31 +161,3 @@ def has_guests(port: int) -> bool:
     ends = [(s.laddr.port, s.raddr.port) for s in sockets if s.raddr and s.status == "ESTABLISHED"]
     # This process is a client of its own store, too.
     return sum(local == port for local, _ in ends) > sum(remote == port for _, remote in ends)
-
-
-def own_host(at_master_addr: bool) -> str:
-    if host := variable("MESHKEEPER_HOST"):
-        return host.strip("[]")
-    # In a per-node launch, MASTER_ADDR only serves the node's own torchrun.
-    host = variable("MASTER_ADDR")
-    if host and at_master_addr and not settings.per_node_launch():
-        return host.strip("[]")
-    name = socket.gethostname()
-    try:
-        address = str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0])
-    except OSError:
-        address = "127.0.0.1"
-    # Many hosts map their own name to loopback, while their peers know the real address.
-    return name if _is_loopback(address) and launchers.spans_hosts() else address
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback if _is_address(host) else host == "localhost"

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ import torch
 
 from meshkeeper_proto import set_grpc_defaults, unset_grpc_defaults
 from meshkeeper_proto.v1 import meshkeeper_pb2 as pb
+from tests.support import network
 from tests.support.waiting import wait_until
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -29,6 +31,8 @@ def _run_module(command, folder, env, log):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if network.HOST_VARIABLE in env:
+        network.enter(env[network.HOST_VARIABLE])
     os.chdir(folder)
     unset_grpc_defaults()
     os.environ.clear()
@@ -69,8 +73,8 @@ class Node:
     def says(self, text):
         wait_until(lambda: text in self.output, what=f"{self.name} to say {text!r}")
 
-    def status(self):
-        wait_until(lambda: not self.is_running, what=f"{self.name} to exit")
+    def status(self, timeout=60):
+        wait_until(lambda: not self.is_running, timeout, f"{self.name} to exit")
         return self._exit_code()
 
     def signal(self, number):
@@ -170,19 +174,23 @@ class Cluster:
         (self.folder / "writing").write_text(text)
         (self.folder / "writing").replace(self.folder / name)
 
-    def has_the_weights_of_an_unbroken_run(self, world_size):
+    def has_the_weights_of_an_unbroken_run(self, world_size=None):
+        """With no `world_size`, each step has that of the last start before it."""
         steps, weight = torch.load(self.folder / "result.pt")
         if isinstance(weight, dict):
             expected = self._run_under_torchrun(steps, world_size)
             return weight.keys() == expected.keys() and all(
                 torch.equal(weight[name], expected[name]) for name in expected
             )
-        expected = torch.zeros(4)
+        expected, starts = torch.zeros(4), self.starts(1)
         for step in range(steps):
-            seeds = (100 * step + rank for rank in range(world_size))
+            size = world_size or int([s for s in starts if s["step"] <= step][-1]["WORLD_SIZE"])
+            seeds = (100 * step + rank for rank in range(size))
             parts = [torch.rand(4, generator=torch.Generator().manual_seed(s)) for s in seeds]
             expected = 0.9 * expected + sum(parts)
-        return steps > 0 and torch.equal(weight, expected)
+        # The order of a sum shows in its last bits once it has more than two terms.
+        is_right = torch.equal if world_size else partial(torch.allclose, rtol=1e-6)
+        return steps > 0 and is_right(weight, expected)
 
     def _run_under_torchrun(self, steps, world_size):
         (folder := self.folder / "unbroken").mkdir()

@@ -16,14 +16,14 @@ from tests.support.programs import require
 # In a network namespace of its own, whose one interface has two addresses.
 LISTENERS = """
 import os, socket, psutil
-from meshkeeper._runtime import tcp_store
+from meshkeeper._runtime import addresses, tcp_store
 
 names = {"node": "10.9.0.2", "self": "127.0.1.1"}
 resolve = socket.getaddrinfo
 socket.getaddrinfo = lambda host, *args, **kw: resolve(names.get(host, host), *args, **kw)
 for variable, host in CASES:
     os.environ[variable] = host
-    store = tcp_store.Host()
+    store = tcp_store.Host(addresses.of_worker(()))
     announced, port = store.open(10).rsplit(":", 1)
     assert announced == host
     sockets = psutil.Process().net_connections("tcp")

@@ -10,12 +10,13 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from torch.distributed import DistError
+from torch.distributed import DistError, TCPStore
 
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from ..._runtime import tcp_store
 from ...checkpoint._wire import SOCKET_VARIABLE
+from .. import round_store
 from ..node import LaunchEnded, LocalNode
 from .node_memory import NodeMemory
 from .primary_state import AgentContext, MemoryPeer, in_background
@@ -24,6 +25,7 @@ _DEFAULT_SHARE = 0.25
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _STORE_SECONDS = 60.0
 _POLL_SECONDS = 0.01
+_REDIAL_SECONDS = 0.5
 
 
 class LaunchMemory:
@@ -76,11 +78,11 @@ class LaunchMemory:
     def _meet(self, round_: pb.Round, node_rank: int, store_address: str) -> None:
         """The nodes leave their addresses in the round's store, for node rank 0."""
         keys = [f"meshkeeper/memory/{rank}" for rank in range(round_.nodes)]
-        host, _, port = store_address.rpartition(":")
         peers = [self._memory.own]
         if round_.nodes > 1:
             try:
-                store = tcp_store.dial(host, int(port), _STORE_SECONDS)
+                if (store := self._reach(round_.number, store_address)) is None:
+                    return
                 store.set(keys[node_rank], json.dumps(self._memory.own))
                 while node_rank == 0 and not store.check(keys):
                     if self._round != round_.number:
@@ -89,9 +91,22 @@ class LaunchMemory:
                 if node_rank:
                     return
                 peers = [MemoryPeer(*json.loads(value)) for value in store.multi_get(keys)]
-            except (OSError, DistError):  # The store is gone, and with it the round.
+            except DistError:  # The store is gone, and with it the round.
                 return
         self._memory.lead(round_.number, peers)
+
+    def _reach(self, number: int, address: str) -> TCPStore | None:
+        """The round's store. None once the round is over."""
+        while self._round == number:
+            try:
+                store = round_store.dial(address, _STORE_SECONDS)
+            except (OSError, DistError) as error:
+                self._node.note_store(number, address, error)
+                time.sleep(_REDIAL_SECONDS)
+            else:
+                self._node.note_store(number, address, None)
+                return store
+        return None
 
     def _is_latest_round(self, number: int) -> bool:
         attendance = self._node.attendance

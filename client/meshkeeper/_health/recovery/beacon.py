@@ -30,7 +30,7 @@ class Sign(enum.Enum):
 
 
 class Beacon:
-    def __init__(self, host: str = "") -> None:
+    def __init__(self, host: str) -> None:
         self.address = ""
         """Empty if the host has no address of its own to listen at."""
         self._store: TCPStore | None = None
