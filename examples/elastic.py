@@ -47,7 +47,7 @@ def train(client, attempt, args):
         state, source = {"step": 0, "loss": None, "generator": None}, "nothing"
     else:
         for name, part in parts.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(state.pop(name))  # A GPU has no room for a second copy.
     if state["generator"] is None:
         torch.manual_seed(state["step"] * 2**16 + dist.get_rank())
     else:

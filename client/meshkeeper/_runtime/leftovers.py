@@ -31,6 +31,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 import torch.distributed as dist
 
 from .._torch import caches, kept_objects
@@ -98,7 +99,9 @@ def end_as_spare() -> None:
 def free_memory(device: str) -> None:
     """A GPU has no room for two models, and FSDP's modules are in reference cycles.
 
-    A full collection takes longer than all the rest of a recovery, so the CPU goes without.
+    A full collection takes longer than all the rest of a recovery, so the CPU goes without. What is
+    freed stays in torch's cache, where NCCL can't get it for the new groups.
     """
     if device != "cpu":
         gc.collect()
+        getattr(getattr(torch, device, None), "empty_cache", bool)()

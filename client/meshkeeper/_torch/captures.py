@@ -20,6 +20,10 @@ log = logging.getLogger("meshkeeper")
 
 by_graph: weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, weakref.WeakSet[ProcessGroup]]
 by_graph = weakref.WeakKeyDictionary()
+under_way: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+"""The graphs that are being captured. A query of an event, from any thread, may spoil them."""
+beginning = threading.RLock()
+"""No capture begins while another thread holds this."""
 have_been_reset = threading.Event()
 """Compiled code may own such a graph, and would never capture it again."""
 

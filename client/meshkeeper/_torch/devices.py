@@ -40,6 +40,11 @@ def select(device: torch.device, rank: int | None) -> None:
             module.set_device(bound.index)
         elif count := module.device_count():
             local_rank = launchers.local_rank(rank)
+            if rank is None and local_rank is None and count > 1:
+                raise InvalidConfigError(
+                    f"this spare sees {count} devices, and can't know which of them is free. "
+                    "Set LOCAL_RANK, pass a device with an index, or let it see only one."
+                )
             module.set_device(((rank or 0) if local_rank is None else local_rank) % count)
     _chosen = current(device.type)
 

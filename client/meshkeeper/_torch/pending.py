@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torch.distributed import distributed_c10d as c10d
 
-from . import groups, recorder, severing, transfers
+from . import captures, groups, recorder, severing, transfers
 from .patches import transfer_log
 
 
@@ -43,7 +43,7 @@ def on_nccl() -> bool:
     if any(group.is_connecting for group in recorder.used_groups()):
         return True
     # Transfers and collectives are numbered apart, so counts can be equal by chance.
-    return any(
+    return bool(captures.under_way) or any(
         entry.group in names and entry.started_at > _baseline.at and not entry.finished
         for entry in recorder.entries()
     )

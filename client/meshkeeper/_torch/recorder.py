@@ -24,8 +24,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from meshkeeper_proto.model.ranks import Ranks
 
-from . import groups
-from .patches import transfer_log
+from . import captures, groups
+from .patches import graphs, transfer_log
 
 GLOO = "gloo"
 
@@ -118,6 +118,7 @@ def _dumps() -> dict[str, Callable[[bool, bool], bytes]]:
     module: Any = torch._C._distributed_c10d
     dumps = {GLOO: module._dump_fr_trace_json}
     if hasattr(module, "_dump_nccl_trace_json"):
+        graphs.note_captures()
         dumps["nccl"] = module._dump_nccl_trace_json
         if "backend:" in module._dump_fr_trace_json.__doc__:  # Then "nccl" is a new backend.
             dumps["nccl2"] = functools.partial(module._dump_fr_trace_json, backend="nccl2")
@@ -155,10 +156,15 @@ def _read_counts(pattern: re.Pattern[bytes], texts: Mapping[str, bytes]) -> dict
 
 
 def entries() -> list[Recorded]:
-    """The latest operations, oldest first. Gloo's transfers are not among them."""
+    """The latest operations, oldest first. Gloo's transfers are not among them.
+
+    Nor are NCCL's operations while a CUDA graph is captured, since their dump queries events.
+    """
     found = []
     for recorder, dump in _dumps().items():
-        found += _read_entries(recorder, json.loads(dump(True, False)).get("entries", []))
+        with captures.beginning:
+            text = b"{}" if captures.under_way and recorder != GLOO else dump(True, False)
+        found += _read_entries(recorder, json.loads(text).get("entries", []))
     return sorted(found, key=lambda entry: entry.started_at)
 
 

@@ -1,5 +1,6 @@
 """What a script keeps from an earlier attempt is right in the next one, or raises."""
 
+import gc
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -129,3 +130,39 @@ def test_the_variables_follow_the_rank_and_a_worker_that_lost_its_rank_cannot_sa
     results = ranks.run(run, 4, lambda rank: {"ROLE_RANK": rank}, dead=[1])
     assert results == [([[0, 2, 0, 0]], "0"), None, ([], "-1"), ([[1, 2, 1, 3]], "1")]
     assert not (ranks.folder / "last").exists()
+
+
+def test_a_recovery_holds_no_more_tensors_than_training_did(server, ranks):
+    def bytes_held():
+        tensors = (o for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter))
+        # A commit's copies are flat bytes in host memory.
+        storages = [t.untyped_storage() for t in tensors if t.dim() == 2]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def train(client, attempt, held):
+        mesh = client.get_mesh("job", (-1,), ("dp",))
+        model = torch.nn.Linear(256, 256, bias=False)
+        parts = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        if state := attempt.restore(mesh, replicated="dp"):
+            held.append(bytes_held())
+            for name, part in parts.items():
+                part.load_state_dict(state.pop(name))
+        model(torch.ones(256)).sum().backward()
+        parts["optimizer"].step()
+        assert model.weight.grad is not None  # This also makes it known to the collector.
+        held.append(bytes_held())
+        attempt.commit(parts)
+
+    def work(me):
+        torch.manual_seed(0)
+        held = []
+        with join() as client:
+            for attempt in client.attempts():
+                with attempt:
+                    gc.collect()  # As a recovery does on a GPU.
+                    train(client, attempt, held)
+                    if attempt.number == 0:
+                        lose_contact()
+        return [round(size / (4 * 256 * 256)) for size in held]
+
+    assert ranks.run(work, 2) == [[4, 4, 4]] * 2

@@ -288,6 +288,30 @@ def test_a_group_that_a_live_graph_has_captured_stays_connected(server, ranks):
     assert launch.output(0).count("because a CUDA graph has captured it") == 2
 
 
+def test_nccls_entries_are_not_dumped_during_a_capture(server, ranks):
+    def work(me):
+        cls = torch.cuda.CUDAGraph
+        cls.capture_begin = cls.capture_end = lambda graph: None
+        join()
+        total(1)
+        graph, counts = cls(), [len(recorder.entries())]
+        graph.capture_begin()
+        counts.append(len(recorder.entries()))
+        graph.capture_end()
+        return [*counts, len(recorder.entries())]
+
+    assert ranks.run(work, 2) == [[1, 0, 1]] * 2
+
+
+@needs_three_devices
+def test_a_spare_that_sees_several_gpus_must_be_told_which_is_its_own(server, ranks):
+    def work(me):
+        with pytest.raises(InvalidConfigError, match=r"this spare sees \d+ devices.*LOCAL_RANK"):
+            MeshClient(job="job", spare=True, device="cuda")
+
+    ranks.run(work, 1, env={"LOCAL_RANK": None, "RANK": None, "WORLD_SIZE": None})
+
+
 def test_a_real_graph_outlives_its_group_s_release_and_does_not_hold_up_a_recovery(server, ranks):
     if on_standin():
         pytest.skip("needs a real GPU, to capture")

@@ -1,4 +1,4 @@
-"""Notes which process groups are used while a CUDA graph is captured. See `../captures.py`."""
+"""Notes when a CUDA graph is captured, and which groups it uses. See `../captures.py`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,28 @@ from . import operations
 
 _listening: weakref.WeakKeyDictionary[Any, list[tuple[ProcessGroup, operations.Listener]]]
 _listening = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def note_captures() -> None:
+    cls: Any = torch.cuda.CUDAGraph
+    plain_begin, plain_end = cls.capture_begin, cls.capture_end
+
+    @functools.wraps(plain_begin)
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        with captures.beginning:
+            result = plain_begin(graph, *args, **kwargs)
+            captures.under_way.add(graph)
+        return result
+
+    @functools.wraps(plain_end)
+    def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return plain_end(graph, *args, **kwargs)
+        finally:
+            captures.under_way.discard(graph)
+
+    cls.capture_begin, cls.capture_end = capture_begin, capture_end
 
 
 @functools.cache

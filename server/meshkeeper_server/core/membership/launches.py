@@ -37,16 +37,14 @@ def another_waits(job: Job, generation: Generation) -> bool:
 
 
 def best_first(job: Job, spares: Iterable[Worker]) -> list[Worker]:
-    """A spare that names its run is surely the job's. Those of one host stay together.
+    """Those of one host stay together. Spares on a cordoned host are left out."""
+    allowed = (spare for spare in spares if not job.hosts.is_cordoned(spare.claim.host))
+    return sorted(allowed, key=lambda w: (doubts(job, w), w.claim.host, w.claim.pid))
 
-    Spares on a cordoned host are left out.
-    """
 
-    def order(spare: Worker) -> tuple[bool, int, bool, str, int]:
-        claim, failures = spare.claim, backoff.failures(job, spare)
-        return job.avoids(claim.host), failures, not claim.run_id, claim.host, claim.pid
-
-    return sorted((w for w in spares if not job.hosts.is_cordoned(w.claim.host)), key=order)
+def doubts(job: Job, spare: Worker) -> tuple[bool, int, bool]:
+    """The lower the better. A spare that names its run is surely the job's."""
+    return job.avoids(spare.claim.host), backoff.failures(job, spare), not spare.claim.run_id
 
 
 def note_arrival(job: Job, worker: Worker) -> None:

@@ -14,7 +14,7 @@ from ..facts.lifecycle import Presence
 from ..state import Generation, Job, Worker
 from ..wording import errors
 from ..wording import seats as wording
-from . import backoff, eviction, growth, joining, roster, seating, spares
+from . import backoff, eviction, growth, joining, launches, roster, seating, spares
 from .seating import Candidates, Reason, Seating
 
 
@@ -100,6 +100,7 @@ def _candidates(
     replacements = [w for w in claims.workers if w.generation is None and w not in in_doubt]
     ready = spares.ready(job)
     replacements = _without_bad_hosts(job, replacements, ready, len(claims.unclaimed))
+    doubts = [launches.doubts(job, spare) for spare in ready]
     recovery = generation.recovery
     since = recovery.since if recovery else min(worker.since for worker in survivors)
     return Candidates(
@@ -111,6 +112,8 @@ def _candidates(
         seating.slices_of(job, survivors),
         waited=job.now - since,
         may_grow=backoff.may_grow(job),
+        hosts=[seat.claim.host for seat in generation.seats],
+        best_spares=doubts.count(doubts[0]) if doubts else 0,
     )
 
 

@@ -3,6 +3,7 @@
 A tag is made of rank numbers, so a worker whose rank changes loses all its groups. And a worker
 that is left without a rank drops its copy of the state, which may be the last one of its shard. So
 as few as possible are moved, and those that are moved keep their place within a slice if they can.
+Ranks that shared a host, as a tensor-parallel group does, go to spares that share one.
 """
 
 from __future__ import annotations
@@ -32,6 +33,10 @@ class Candidates:
     waited: float
     """For how many seconds the survivors have waited."""
     may_grow: bool
+    hosts: Sequence[str] = ()
+    """Of the current generation, by rank."""
+    best_spares: int = 0
+    """So many at the start of `spares` are equally good."""
 
 
 class Reason(enum.Enum):
@@ -118,8 +123,35 @@ def _seat(c: Candidates, reason: Reason, size: int) -> Seating:
             if movers := to_move.get(slices.place(rank, size)):
                 seats[rank] = movers.popleft()
         unseated += sorted(chain.from_iterable(to_move.values()), key=lambda w: w.claim.rank)
-    rest = chain(unseated, c.spares)
+    free = [rank for rank in range(size) if rank not in seats]
+    seats.update(zip(free, unseated, strict=False))
+    seats.update(_keep_together(c, free[len(unseated) :], slices))
+    seated = set(seats.values())
+    rest = (spare for spare in c.spares if spare not in seated)
     return Seating(reason, tuple(seats.get(rank) or next(rest) for rank in range(size)))
+
+
+def _keep_together(c: Candidates, free: Sequence[int], slices: Slices) -> dict[int, Worker]:
+    """Seats for the sets of ranks that the spares of one host can fill.
+
+    A set is the free ranks that were on one host, or new ranks within the mesh's inner dims.
+    """
+    sets: defaultdict[str | int, list[int]] = defaultdict(list)
+    for rank in free:
+        sets[c.hosts[rank] if rank < len(c.hosts) else rank // slices.inner].append(rank)
+    by_host: defaultdict[str | int, deque[Worker]] = defaultdict(deque)
+    for spare in c.spares[: c.best_spares]:
+        by_host[spare.claim.host].append(spare)
+    with_survivors = {worker.claim.host for worker in c.survivors}
+    seats: dict[int, Worker] = {}
+    for former, ranks in sorted(sets.items(), key=lambda item: -len(item[1])):
+        hosts = chain([former] * (former in with_survivors), by_host)
+        host = next((host for host in hosts if len(by_host.get(host, ())) >= len(ranks)), None)
+        if host is not None:
+            seats.update((rank, by_host[host].popleft()) for rank in ranks)
+            if not by_host[host]:
+                del by_host[host]
+    return seats
 
 
 def _has_state(worker: Worker) -> bool:

@@ -90,6 +90,26 @@ def test_a_spare_takes_rank_0_and_hosts_the_store(story):
     assert {worker.store for worker in survivors} == {f"store-{extra.id}"}
 
 
+def test_ranks_that_shared_a_host_go_to_spares_that_share_one(story):
+    def on(host, rank, size, terms):
+        worker = Elastic(story, rank, size, terms)
+        worker.claim = replace(worker.claim, host=host, pid=worker.id)
+        return worker
+
+    workers = [on(host, rank, 6, m.Terms(has_state=True)) for rank, host in enumerate("ppqqrr")]
+    for worker in workers:
+        worker.join(store="store")
+    story.wait(0.1)
+    for worker in workers:
+        worker.seat()
+    spares = [on(host, None, 1, m.Terms()) for host in "abbr"]
+    for worker in spares:
+        worker.offer()
+    lose(story, workers, 2, 3, 5)
+    assert spares[0].told(m.Joined) == []
+    assert [worker.seat()[0] for worker in spares[1:]] == [2, 3, 5]
+
+
 def test_a_replacement_comes_before_a_spare(story):
     workers, extra = launch(story), spare(story)
     workers[2].disconnect()
