@@ -8,12 +8,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tests.client.agent.kit import STOCK
+from tests.client.agent.kit import LAUNCH, STOCK
+from tests.support.programs import ROOT
 from tests.support.waiting import wait_until
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
 pytestmark = pytest.mark.slow
+
+
+def long(*values):
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]
 
 
 def lines(cluster):
@@ -25,7 +30,7 @@ def sources(cluster):
     return [entry.source for entry in cluster.timeline() if entry.kind == "restored"]
 
 
-@pytest.mark.parametrize("kind", ["fsdp", pytest.param("pipeline", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kind", ["fsdp", *long("pipeline")])
 def test_a_model_with_no_replica_resumes_on_a_spare_and_then_smaller(cluster, kind):
     def start(name):
         program = (SCRIPTS / "sharded.py", cluster.folder, kind)
@@ -61,7 +66,7 @@ def test_a_model_with_no_replica_resumes_on_a_spare_and_then_smaller(cluster, ki
     assert loaded["model"]["1.bias"].any()
 
 
-@pytest.mark.parametrize("launcher", ["launch", pytest.param("torchrun", marks=pytest.mark.long)])
+@pytest.mark.parametrize("launcher", ["launch", *long("torchrun")])
 def test_a_trainer_that_is_killed_in_a_save_resumes_from_the_one_before(cluster, launcher):
     program, flags = (SCRIPTS / "protected_trainer.py", cluster.folder), ("--nproc-per-node", 2)
     if launcher == "launch":
@@ -81,7 +86,9 @@ def test_a_trainer_that_is_killed_in_a_save_resumes_from_the_one_before(cluster,
     assert launcher != "launch" or sources(cluster) == ["memory"]
 
 
-@pytest.mark.parametrize("kind", ["sharded", pytest.param("ddp", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "kind", ["sharded", *long("ddp", "FSDPStrategy-sharded", "FSDPStrategy-full")]
+)
 def test_lightning_resumes_from_memory(cluster, kind):
     program = (SCRIPTS / "protected_lightning.py", cluster.folder, kind)
     assert cluster.start("a", "--nproc-per-node", 2, "--no-warm", program=program).status() == 0
@@ -89,4 +96,32 @@ def test_lightning_resumes_from_memory(cluster, kind):
     assert [step for step, _ in log] == [1, 2, 3, 4, 5, 5, 6, 7, 8, 9, 10]
     assert log[4] == log[5]
     assert sorted(os.listdir(cluster.folder / "checkpoints")) == ["last.ckpt", "step=10.ckpt"]
+    assert sources(cluster) == ["memory"]
+
+
+@pytest.mark.parametrize("state_dict_type", long("SHARDED_STATE_DICT", "FULL_STATE_DICT"))
+def test_a_trainer_with_fsdp_on_two_nodes_resumes_from_memory(cluster, state_dict_type):
+    program = (SCRIPTS / "protected_trainer.py", cluster.folder, state_dict_type)
+    nodes = [cluster.start(name, "--nnodes", 2, "--no-warm", program=program) for name in "ab"]
+    assert [node.status(180) for node in nodes] == [0, 0]
+    log = lines(cluster)
+    assert [step for step, _ in log] == [1, 2, 3, 4, 5, 6, 5, 6, 7, 8, 9, 10]
+    assert log[4:6] == log[6:8]
+    assert sorted(os.listdir(cluster.folder / "run")) == ["checkpoint-10", "checkpoint-8"]
+    assert "pytorch_model_fsdp" in str(os.listdir(cluster.folder / "run/checkpoint-10"))
+    assert sources(cluster) == ["memory"]
+
+
+@pytest.mark.parametrize("mode", long("disabled", "async"))
+def test_torchtitans_manager_needs_only_its_folder(cluster, mode):
+    python = ROOT / ".venv-torchtitan/bin/python"
+    if not python.exists():
+        pytest.skip("`make test-framework-torchtitan` installs torchtitan")
+    how = {"launcher": (python, *LAUNCH[1:]), "is_forked": False}
+    program = (SCRIPTS / "with_torchtitan.py", cluster.folder, mode)
+    assert cluster.start("a", "--nproc-per-node", 2, program=program, **how).status(180) == 0
+    log = lines(cluster)
+    assert [step for step, _ in log] == [1, 2, 3, 4, 5, 5, 6, 7, 8, 9, 10]
+    assert log[4] == log[5]
+    assert sorted(os.listdir(cluster.folder / "run")) == ["step-10", "step-8"]
     assert sources(cluster) == ["memory"]

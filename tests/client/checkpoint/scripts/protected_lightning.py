@@ -1,20 +1,37 @@
-"""Lightning with DDP or with FSDP2, of which rank 1 is killed once, in step 6."""
+"""Lightning with DDP, FSDP2 or FSDP, of which rank 1 is killed once, in step 6."""
 
 import json
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from meshkeeper.integrations.lightning import protect
 
-folder, is_sharded = Path(sys.argv[1]), sys.argv[2] == "sharded"
+folder, kind = Path(sys.argv[1]), sys.argv[2]
+is_sharded = kind == "sharded"
+
+
+class FSDPOnCPU(FSDPStrategy):
+    """Lightning refuses the CPU for its own class, and passes FSDP no device there."""
+
+    def _setup_model(self, model):
+        # FSDP moves a full state dict to the CPU and frees the original, which here is the same.
+        torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+
+def strategy():
+    if kind.startswith("FSDPStrategy"):
+        return FSDPOnCPU(state_dict_type=kind.partition("-")[2])
+    return ModelParallelStrategy(2, 1) if is_sharded else "ddp"
 
 
 class Model(lightning.LightningModule):
@@ -47,7 +64,7 @@ class Model(lightning.LightningModule):
 torch.manual_seed(0)
 trainer = lightning.Trainer(
     accelerator="cpu",
-    strategy=ModelParallelStrategy(2, 1) if is_sharded else "ddp",
+    strategy=strategy(),
     devices=2,
     max_steps=10,
     logger=False,

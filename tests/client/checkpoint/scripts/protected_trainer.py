@@ -1,4 +1,7 @@
-"""Hugging Face's Trainer, of which rank 1 is killed once, before its last file of step 6."""
+"""Hugging Face's Trainer, of which rank 1 is killed once, before its last file of step 6.
+
+A second argument turns on FSDP2, with that type of state dict.
+"""
 
 import json
 import os
@@ -7,11 +10,12 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from meshkeeper.integrations.transformers import protect
 
-folder = Path(sys.argv[1])
+folder, *fsdp = Path(sys.argv[1]), *sys.argv[2:]
 
 
 class Model(torch.nn.Sequential):
@@ -21,9 +25,10 @@ class Model(torch.nn.Sequential):
 
 class Log(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
+        weight = model[0].weight.full_tensor() if fsdp else model[0].weight
         if state.is_world_process_zero:
             with (folder / "log").open("a") as file:
-                print(json.dumps([state.global_step, model[0].weight.tolist()]), file=file)
+                print(json.dumps([state.global_step, weight.tolist()]), file=file)
 
 
 class KilledTrainer(Trainer):
@@ -45,7 +50,11 @@ arguments = TrainingArguments(
     ddp_backend="gloo",
     disable_tqdm=True,
     report_to=[],
+    fsdp=bool(fsdp),
+    fsdp_config={"version": 2, "state_dict_type": fsdp[0]} if fsdp else None,
 )
+if fsdp:  # accelerate shards only where it believes that there are GPUs.
+    arguments.distributed_state.distributed_type = DistributedType.MULTI_GPU
 model = Model(torch.nn.Linear(4, 4), torch.nn.Dropout(0.3))
 data = [{"x": row} for row in torch.rand(100, 4)]
 protect(KilledTrainer(model, arguments, train_dataset=data, callbacks=[Log()])).train()
