@@ -1,4 +1,4 @@
-"""How much training is left while workers are killed: `attempts()`, `torchrun` and torchft.
+"""How much training is left while workers are killed: `launch`, `attempts()` and their rivals.
 
 Two Gloo ranks train a transformer with DDP on loopback. They are killed in turn, at the start of
 each period. A useful step is one that no rank had done before; one that torchft makes with a single
@@ -31,6 +31,7 @@ WARM_UP_STEPS = 4
 TITLES = {
     "torchrun": "`torchrun` restart from a checkpoint",
     "torchft": "torchft with a standby",
+    "launch": "`meshkeeper launch`, with that checkpoint in memory",
     "attempts": "`attempts()` with a spare",
 }
 
@@ -38,7 +39,7 @@ TITLES = {
 class Job(contextlib.ExitStack):
     def __init__(self, folder, args):
         super().__init__()
-        folder.mkdir()
+        (folder / "run").mkdir(parents=True)
         self.folder, self.args = folder, args
         self.replace = lambda rank: None
         """Called after each kill, for a way that doesn't replace a rank by itself."""
@@ -121,8 +122,22 @@ def _kill_family(process):
 def start_torchrun(job, kills):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher += [f"--nproc-per-node={RANKS}", f"--max-restarts={kills}"]
-    flags = [f"--checkpoint-every={job.args.checkpoint_every}"] if kills else []
-    job.start("torchrun", *flags, launcher=launcher)
+    job.start("torchrun", *(_saving(job, "") if kills else []), launcher=launcher)
+
+
+def start_launch(job, kills):
+    launcher = ["-m", "meshkeeper", "launch", f"--nproc-per-node={RANKS}"]
+    launcher += [f"--max-restarts={kills}"]
+    job.start("torchrun", *_saving(job, "meshkeeper://"), launcher=launcher)
+    # The first standbys' imports belong to the job's start, and not to its steady state.
+    job.await_steps()
+    steps = len(job.records())
+    job.wait(lambda: len(job.records()) > steps + 100, "the standbys")
+
+
+def _saving(job, scheme):
+    every = job.args.checkpoint_every
+    return f"--checkpoint={scheme}{job.folder}/run/latest.pt", f"--checkpoint-every={every}"
 
 
 def start_attempts(job, kills):
@@ -188,7 +203,8 @@ def spread(values, digits=2):
 
 
 def main():
-    starters = {"torchrun": start_torchrun, "torchft": start_torchft, "attempts": start_attempts}
+    starters = {"torchrun": start_torchrun, "torchft": start_torchft}
+    starters |= {"launch": start_launch, "attempts": start_attempts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ways", nargs="+", choices=starters, default=list(starters))
     parser.add_argument("--periods", nargs="+", type=float, default=[15, 60], metavar="SECONDS")

@@ -1,6 +1,6 @@
 """One rank of the job, written in each of the ways. They train the same model with DDP and AdamW.
 
-Only torch is imported here, since torchft runs in an environment that lacks Meshkeeper.
+Meshkeeper is not imported here, since torchft runs in an environment that lacks it.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import fsspec
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -63,20 +64,22 @@ class Trainer:
 
 
 def with_torchrun(trainer, args):
-    """Without `--checkpoint-every`, this is the plain job."""
+    """Also under `meshkeeper launch`. Without `--checkpoint`, this is the plain job."""
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and so would the addresses in it.
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    latest, partial = trainer.folder / "latest.pt", trainer.folder / "partial.pt"
-    done = trainer.load(torch.load(latest)) if latest.exists() else 0
+    (files, latest), done = fsspec.url_to_fs(args.checkpoint or str(trainer.folder / "none")), 0
+    if files.exists(latest):
+        with files.open(latest) as file:
+            done = trainer.load(torch.load(file))
     wrapped = DistributedDataParallel(trainer.model, init_sync=False)
     for step in itertools.count(done + 1):
         trainer.step(wrapped, trainer.optimizer, step, rank)
         trainer.record(step, rank)
-        if rank == 0 and args.checkpoint_every and step % args.checkpoint_every == 0:
-            torch.save(trainer.state(step), partial)
-            partial.replace(latest)
+        if rank == 0 and args.checkpoint and step % args.checkpoint_every == 0:
+            with files.transaction, files.open(latest, "wb") as file:
+                torch.save(trainer.state(step), file)
 
 
 def with_attempts(trainer, args):
@@ -163,6 +166,7 @@ def main():
     parser.add_argument("way", choices=[*ways, "lighthouse"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--checkpoint")
     parser.add_argument("--checkpoint-every", type=int)
     args = parser.parse_args()
     if args.way == "lighthouse":
