@@ -152,7 +152,8 @@ def _inputs(imported: Iterable[str]) -> object:
             and not value.__code__.co_filename.startswith(_NOT_THE_USERS)
         )
     }
-    paths = list(sys.path), list(sys.argv), os.getcwd()
+    # For `-m`, Python itself changes the first argument, once it has found the module.
+    paths = list(sys.path), sys.argv[1:], os.getcwd()
     return _variables(), paths, defaults, stand_ins - {"__main__"}, patches
 
 

@@ -80,6 +80,13 @@ def test_a_package_is_imported_early_only_if_it_would_have_seen_the_same(idle_cl
     assert (idle_cluster.folder / "mine.log").read_text() == "xx"
 
 
+def test_a_module_starts_warm_too(idle_cluster, start):
+    node = idle_cluster.start("a", program=("-m", "script", idle_cluster.folder, "pass"))
+    node.standbys(1)
+    os.kill(idle_cluster.starts(1)[0]["pid"], signal.SIGKILL)
+    assert idle_cluster.starts(2)[1]["was_early"]
+
+
 def test_a_standby_is_dropped_once_the_script_is_edited(idle_cluster, start):
     node = start("a", ["pass"])
     node.standbys(1)
