@@ -4,7 +4,6 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +14,9 @@ from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import meshkeeper
+from tests.client.kit import usage
 from tests.client.run.helpers import are_merged, findings, gathered, live_groups, start, totals
+from tests.support.waiting import wait_until
 
 RULES = """
 - {name: writer, site: "test_lanes.py:make_writer_group"}
@@ -98,14 +99,13 @@ def test_a_data_loaders_epochs_do_not_pile_up_groups(server, ranks):
         descriptors = []
         for _ in range(20):
             assert [int(item) for item in loader] == [1, 2]
-            descriptors.append(psutil.Process().num_fds())
+            descriptors.append(usage()["descriptors"])
+        # A group takes 5. The guard opens a connection or two, once.
+        wait_until(lambda: usage()["descriptors"] < descriptors[0] + 5, 20, "the groups to close")
         me.sync()
-        return descriptors[-1] - descriptors[0], live_groups()
+        return live_groups()
 
-    for growth, groups in ranks.run(program, 2):
-        # A group takes 5, and the last one may not be closed yet. A leak would be 19 or more.
-        assert growth < 15
-        assert groups == 1
+    assert ranks.run(program, 2) == [1, 1]
     assert [group["rule"] for group in findings(ranks)["groups"]] == ["torch-dataloader"]
 
 

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, fully_shard
 
 from meshkeeper.integrations.lightning import protect
 
@@ -23,8 +22,10 @@ class FSDPOnCPU(FSDPStrategy):
     """Lightning refuses the CPU for its own class, and passes FSDP no device there."""
 
     def _setup_model(self, model):
-        # FSDP moves a full state dict to the CPU and frees the original, which here is the same.
-        torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
+        # To offload a full state dict, FSDP frees the original, which on the CPU is the same.
+        torch.distributed.fsdp.FullStateDictConfig = lambda offload_to_cpu, rank0_only: (
+            FullStateDictConfig(False, rank0_only)
+        )
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
