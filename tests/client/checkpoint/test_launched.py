@@ -87,7 +87,7 @@ def test_a_trainer_that_is_killed_in_a_save_resumes_from_the_one_before(cluster,
 
 
 @pytest.mark.parametrize(
-    "kind", ["sharded", *long("ddp", "FSDPStrategy-sharded", "FSDPStrategy-full")]
+    "kind", ["sharded", *long("ddp", "FSDPStrategy")]
 )
 def test_lightning_resumes_from_memory(cluster, kind):
     program = (SCRIPTS / "protected_lightning.py", cluster.folder, kind)

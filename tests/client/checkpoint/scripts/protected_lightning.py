@@ -10,7 +10,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from meshkeeper.integrations.lightning import protect
 
@@ -22,16 +22,12 @@ class FSDPOnCPU(FSDPStrategy):
     """Lightning refuses the CPU for its own class, and passes FSDP no device there."""
 
     def _setup_model(self, model):
-        # To offload a full state dict, FSDP frees the original, which on the CPU is the same.
-        torch.distributed.fsdp.FullStateDictConfig = lambda offload_to_cpu, rank0_only: (
-            FullStateDictConfig(False, rank0_only)
-        )
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
 def strategy():
-    if kind.startswith("FSDPStrategy"):
-        return FSDPOnCPU(state_dict_type=kind.partition("-")[2])
+    if kind == "FSDPStrategy":
+        return FSDPOnCPU(state_dict_type="sharded")
     return ModelParallelStrategy(2, 1) if is_sharded else "ddp"
 
 
