@@ -6,6 +6,7 @@ This module has no I/O and no lock.
 
 from __future__ import annotations
 
+import copy
 import errno
 import re
 from collections.abc import Callable, Iterator
@@ -45,6 +46,10 @@ class CatalogRecord:
     @property
     def blobs(self) -> list[str]:
         return [blob.id for blob in self.files.values()]
+
+    def to_json(self) -> dict[str, Any]:
+        """Not `asdict`, which copies each file's entry, and runs once for every node."""
+        return {name: copy.copy(getattr(self, name)) for name in self.__dataclass_fields__}
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> CatalogRecord:

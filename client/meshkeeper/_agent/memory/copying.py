@@ -6,7 +6,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 
 from .catalog import CatalogRecord
 from .primary_state import PrimaryState, in_background
@@ -129,7 +128,7 @@ class Replicator:
             news = {
                 "revision": revision,
                 "ids": [record.id for record in records],
-                "records": [asdict(r) for r in records if (r.id, r.is_written) not in self._sent],
+                "records": [r.to_json() for r in records if (r.id, r.is_written) not in self._sent],
                 "roots": self._roots(),
                 "drops": drops,
             }
