@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .copies import Copies, Copy
-from .tree import Channel
+from .tree import PeerChannel
 from .votes import Voters
 
 log = logging.getLogger("meshkeeper")
@@ -96,7 +96,7 @@ def exchange(peers: Voters, value: object, to: int, source: int) -> Any:
     return received
 
 
-def _send(channel: Channel, copy: Copy | None) -> list[dist.Work]:
+def _send(channel: PeerChannel, copy: Copy | None) -> list[dist.Work]:
     if copy is None:
         return _send_pickled(channel, None)
     works = _send_pickled(channel, (copy.label, copy.positions, copy.outline, copy.comparison))
@@ -106,7 +106,7 @@ def _send(channel: Channel, copy: Copy | None) -> list[dist.Work]:
     return works
 
 
-def _receive(channel: Channel, copies: Copies) -> Copy | None:
+def _receive(channel: PeerChannel, copies: Copies) -> Copy | None:
     header = _receive_pickled(channel)
     if header is None:
         return None
@@ -123,13 +123,13 @@ def _receive(channel: Channel, copies: Copies) -> Copy | None:
     return copies.held[-1]
 
 
-def _send_pickled(channel: Channel, value: object) -> list[dist.Work]:
+def _send_pickled(channel: PeerChannel, value: object) -> list[dist.Work]:
     pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
     length = torch.tensor([len(pickled)], dtype=torch.int64, device="cpu")
     return [channel.send(length, _LENGTH_TAG), channel.send(pickled, _PICKLE_TAG)]
 
 
-def _receive_pickled(channel: Channel) -> Any:
+def _receive_pickled(channel: PeerChannel) -> Any:
     length = torch.empty(1, dtype=torch.int64, device="cpu")
     channel.receive(length, _LENGTH_TAG).wait()
     pickled = bytearray(int(length))

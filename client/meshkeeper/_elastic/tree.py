@@ -24,7 +24,7 @@ CHILDREN = 7
 
 
 @dataclass(frozen=True, slots=True)
-class Channel:
+class PeerChannel:
     """The way to one other rank."""
 
     group: ProcessGroup
@@ -85,7 +85,7 @@ class Tree:
         by_rank = dict(json.loads(b"[%b]" % known))
         return [by_rank[rank] for rank in range(self.size)]
 
-    def channels(self, peers: Iterable[int]) -> dict[int, Channel]:
+    def channels(self, peers: Iterable[int]) -> dict[int, PeerChannel]:
         """Each of these ranks must ask for this one at the same point.
 
         A build blocks until both ranks come to it, so all take their pairs in one order. In the
@@ -97,11 +97,11 @@ class Tree:
 
         return {peer: self._channel(peer) for peer in sorted(set(peers), key=turn)}
 
-    def _channel(self, peer: int) -> Channel:
+    def _channel(self, peer: int) -> PeerChannel:
         for members, group in self._families:
             if peer in members:
-                return Channel(group, members.index(peer))
-        return Channel(self._pair_with(peer), int(peer > self.rank))
+                return PeerChannel(group, members.index(peer))
+        return PeerChannel(self._pair_with(peer), int(peer > self.rank))
 
 
 def _numbers(numbers: Sequence[int]) -> torch.Tensor:

@@ -8,7 +8,7 @@ import pytest
 from meshkeeper import InvalidConfigError
 from meshkeeper._arguments import launchers, settings
 from meshkeeper._arguments.settings import Place
-from meshkeeper._runtime import tcp_store
+from meshkeeper._runtime import addresses
 from meshkeeper.run import _child_processes, _watch
 
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 0}
@@ -128,17 +128,17 @@ def test_a_launch_has_one_id_on_all_its_nodes_and_no_other_has_it(use):
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({**STEP, "SLURM_STEP_NUM_NODES": 1}, "127.0.1.1"),
+        ({**STEP, "SLURM_STEP_NUM_NODES": 1}, "127.0.0.1"),
         ({**STEP, "SLURM_STEP_NUM_NODES": 2}, "node-1"),
-        ({**MPI, "OMPI_COMM_WORLD_LOCAL_SIZE": 4}, "127.0.1.1"),
+        ({**MPI, "OMPI_COMM_WORLD_LOCAL_SIZE": 4}, "127.0.0.1"),
         ({**MPI, "OMPI_COMM_WORLD_LOCAL_SIZE": 2}, "node-1"),
     ],
 )
 def test_other_hosts_are_never_sent_to_loopback(use, monkeypatch, variables, expected):
     use(variables)
     monkeypatch.setattr(socket, "gethostname", lambda: "node-1")
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", ("127.0.1.1", 0))])
-    assert tcp_store.own_host(at_master_addr=True) == expected
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(2, 2, 0, "", ("127.0.1.1", 9))])
+    assert addresses.of_worker(("127.0.0.1:7000",)) == expected
 
 
 def test_a_task_s_smaller_world_does_not_claim_the_job(use):

@@ -86,9 +86,7 @@ def test_a_trainer_that_is_killed_in_a_save_resumes_from_the_one_before(cluster,
     assert launcher != "launch" or sources(cluster) == ["memory"]
 
 
-@pytest.mark.parametrize(
-    "kind", ["sharded", *long("ddp", "FSDPStrategy")]
-)
+@pytest.mark.parametrize("kind", ["sharded", *long("ddp", "FSDPStrategy")])
 def test_lightning_resumes_from_memory(cluster, kind):
     program = (SCRIPTS / "protected_lightning.py", cluster.folder, kind)
     assert cluster.start("a", "--nproc-per-node", 2, "--no-warm", program=program).status() == 0
