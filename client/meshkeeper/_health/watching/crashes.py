@@ -21,6 +21,8 @@ from . import stacks
 
 # Between two handlers, an exception that is on its way out seems to be gone.
 _SECONDS_TO_WITHDRAW = 2.0
+# A running thread raises and catches exceptions all the time, as in `hasattr`. Those are brief.
+_SECONDS_TO_NOTICE = 0.25
 
 
 class CrashReporter:
@@ -32,6 +34,8 @@ class CrashReporter:
         self.send = send
         self._tentative: Crash | None = None
         self._handled_at = 0.0
+        self._seen, self._seen_since = 0, 0.0
+        """The `id` of the exception at the last poll. The object would keep its frames alive."""
 
     def report(self, error: BaseException | None, tentative: bool = False) -> None:
         """Put an exception on the job's timeline. Only a worker's first counts."""
@@ -50,15 +54,19 @@ class CrashReporter:
     def note_blocked(self, thread: int) -> None:
         """Report the exception that a blocked thread would go on to raise, if there is one."""
         error = stacks.exception_of(thread)
-        if error and _will_be_raised_again(error):
+        has_lasted = time.monotonic() - self._seen_since >= _SECONDS_TO_NOTICE
+        if error and id(error) == self._seen and has_lasted and _will_be_raised_again(error):
             self.report(error, tentative=True)
 
     def poll(self, thread: int) -> None:
         if stacks.script_has_ended():
             self.report(fatal_exception())
+        error = stacks.exception_of(thread)
+        if id(error) != self._seen:
+            self._seen, self._seen_since = id(error), time.monotonic()
         if not self._tentative:
             return
-        if stacks.exception_of(thread):
+        if error:
             self._handled_at = time.monotonic()
         elif time.monotonic() - self._handled_at >= _SECONDS_TO_WITHDRAW:
             self.withdraw()
