@@ -21,9 +21,11 @@ help: ## List these targets
 
 setup: $(READY) ## Install the project and its tools in .venv
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m compileall -q client proto server
 	touch $@
 
 demo: $(READY) ## Run `meshkeeper demo`

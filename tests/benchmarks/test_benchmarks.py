@@ -31,30 +31,30 @@ def test_real_ranks(cores, tmp_path):
     assert {"A training step, 4 ranks", "One rank's work for a 4-D mesh of 256"} <= set(works)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_guard_and_transfers(cores, tmp_path):
     works = run(tmp_path, "--parts", "guard", "transfers")
     assert "A guarded step of FSDP2" in works
     assert "A send and receive of 4 floats on a client's group" in works
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_commits(cores, tmp_path):
     assert "`commit` of 1,000 DTensors of 16 KiB" in run(tmp_path, "--parts", "commits")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_links(cores, tmp_path):
     works = run(tmp_path, "--parts", "links", "--link-mebibytes", "1")
     assert "A broadcast of 1 MiB over a link" in works
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_watching(cores, tmp_path):
     assert "From a hang to its verdict" in run(tmp_path, "--parts", "watching")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_simulated_ranks(tmp_path):
     require("etcd")
     works = run(tmp_path, "--parts", "scale", "neighbour", "--sizes", "256")
@@ -63,7 +63,7 @@ def test_simulated_ranks(tmp_path):
     assert (tmp_path / "scale.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hang_among_simulated_ranks(tmp_path):
     works = run(tmp_path, "--parts", "hang", "--sizes", "256")
     assert "From one stuck rank among 256 simulated ranks to its verdict" in works
@@ -76,7 +76,7 @@ def test_a_month_of_failures(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_what_must_not_burden_a_coordinator(tmp_path):
     parts = "costly", "restarts"
     works = run(tmp_path, "--parts", *parts, "--sizes", "256")

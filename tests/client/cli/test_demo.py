@@ -62,7 +62,7 @@ def test_a_hang_is_named_and_ends_when_the_user_says_so(alone, scratch, cores):
     assert os.listdir(scratch) == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_both_launchers_outlive_a_kill_and_a_hang_with_the_same_weights(alone, scratch, cores):
     alone.environment |= {"MESHKEEPER_JOB": "mine", "MESHKEEPER_TLS_CA": "absent"}
     with alone.start("demo", "--failures", cwd=scratch) as process:

@@ -111,7 +111,7 @@ def test_three_jobs_use_torchs_own_operations_in_the_order_of_the_mapping(server
     "cycles",
     [
         10,
-        pytest.param(100, marks=pytest.mark.slow),
+        pytest.param(100, marks=pytest.mark.long),
         pytest.param(10, marks=pytest.mark.nccl, id="nccl"),
     ],
 )

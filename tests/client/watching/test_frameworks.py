@@ -82,7 +82,10 @@ trainer.fit(Model(), *(torch.utils.data.DataLoader(Samples(), num_workers=2) for
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "ranks"),
-    [pytest.param(TRAINER, 2, id="trainer"), pytest.param(LIGHTNING, 0, id="lightning")],
+    [
+        pytest.param(TRAINER, 2, id="trainer"),
+        pytest.param(LIGHTNING, 0, id="lightning", marks=pytest.mark.long),
+    ],
 )
 def test_an_unchanged_script(server, script, source, ranks):
     """Lightning is given one process, and starts the other rank itself."""

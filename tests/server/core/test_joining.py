@@ -156,7 +156,7 @@ def test_a_dead_job_still_shows_its_errors_and_lost_workers(story):
     assert description.errors[0].text.startswith("RankLostError: job-42 can't build")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_soft_state_stays_flat_over_a_thousand_short_jobs(story):
     def run(first, count):
         for number in range(first, first + count):

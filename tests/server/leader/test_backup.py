@@ -44,7 +44,7 @@ def test_state_moves_from_sqlite_to_etcd(server, etcd, tmp_path):
         assert [applied.version for applied in new.apply(line("a", 8))] == [3]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_of_131072_ranks_fits_in_a_default_etcd(etcd, tmp_path):
     size, rng = 131_072, random.Random(0)
     layout = rng.sample(range(size), size)

@@ -170,7 +170,7 @@ def test_it_says_what_keeps_it_from_updating(tmp_path, later, visit):
     expect(problem).to_contain_text("server doesn't answer")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_rank_among_131072_can_be_seen_and_picked(cli, server, later, visit):
     job = later(RawJob(server, "huge", 16384, 8)).join()
     job.hang(99_999, ranks=range(99_992, 99_999))
