@@ -67,7 +67,7 @@ class Soak:
         wait_until(lambda: len(self.cluster.starts(2)) >= len(starts) + 2, 180, "a restart")
         self.site.network.heal()
         if fault == "partition":
-            wait_until(lambda: self.site.node_states()[node.name] == "spare", 180, "its return")
+            wait_until(lambda: self.site.node_states().get(node.name) == "spare", 180, "its return")
 
     def lose(self, fault, node):
         if fault == "partition":
@@ -94,7 +94,7 @@ class Soak:
             self.cluster.trains_on()
         else:
             site.network.cut([host], [site.head])
-            wait_until(lambda: site.node_states()[host.name] == "disconnected")
+            wait_until(lambda: site.node_states().get(host.name) == "disconnected")
         site.network.heal()
 
 
