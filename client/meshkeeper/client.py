@@ -353,10 +353,10 @@ class MeshClient:
         membership = self._process.membership
         if membership and self._process is process.current():
             membership.watching.report(sys.exc_info()[1] if any(exception) else None)
-        abandoned = self._loop.abandoned if self._loop and not any(exception) else None
+        incomplete = self._loop.incomplete if self._loop and not any(exception) else None
         self.close()
-        if abandoned:
-            raise abandoned
+        if incomplete:
+            raise incomplete
 
     def _check_shrinkable(self, definition: Mesh | None) -> None:
         if definition and self._loop:

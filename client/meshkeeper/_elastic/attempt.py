@@ -21,6 +21,7 @@ from .._health.recovery import freeing, taint
 from .._protocol.requests import ANSWER_SECONDS
 from .._runtime import process
 from .._runtime.membership import Membership
+from .._torch.patches import saves
 from . import causes, entries, snapshot, state_dicts
 from .copies import NO_COMMIT, Copies, Copy, Label, ReplicaComparison
 from .entries import Checksums
@@ -60,6 +61,9 @@ class Attempt:
         """What ended it, once it has `FAILED`. Not the exception, which would keep the model."""
         self.commits = 0
         """How many have counted."""
+        self.has_restored = False
+        self.failed_save: str | None = None
+        """The folder of the save whose error ended it."""
         self.voted_to_grow = False
         """In its last vote. If that failed, a faster rank may simply have left to grow."""
         self._membership, self._peers, self._copies = membership, peers, copies
@@ -87,6 +91,7 @@ class Attempt:
         try:
             if error is None:
                 with self._call("the end of `with attempt`"):
+                    self._saves += saves.under_way()  # Closing the client would give them up.
                     self._await_saves()
                     freeing.check()
                     self._peers.vote(Topic.END)
@@ -109,8 +114,7 @@ class Attempt:
         is only a safe point. If the job can grow, all ranks leave the attempt here.
 
         `after` is the future of an asynchronous save. Until it has succeeded on every rank, commits
-        keep the earlier state, so that a failure leads to that save again. The end of the attempt
-        waits for it.
+        keep the earlier state, so that a failure leads to that save again.
         """
         with self._call("commit"):
             copies = self._copies
@@ -160,7 +164,7 @@ class Attempt:
             if copies.newest != NO_COMMIT:
                 state = restoration.run(replicas, self._positions(target))
             self._target, self._replicas, self._checked = target, replicas, set()
-            copies.can_merge = merge is not None
+            copies.can_merge, self.has_restored = merge is not None, state is not None
             if state is not None and (age := copies.age) is not None:
                 with self._membership.driver.changing() as session:
                     session.note_restored(age)
@@ -310,6 +314,7 @@ class Attempt:
             self.stage = AttemptStage.GROWING
         elif causes.is_from_a_peer(error, self._handled_before, freeing.may_have_rubbish()):
             self.stage, self.failure = AttemptStage.FAILED, describe(error)
+            self.failed_save = saves.folder_that_failed(error)
         else:
             self.stage = AttemptStage.RAISED
         return self.stage is not AttemptStage.RAISED

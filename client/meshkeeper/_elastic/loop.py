@@ -13,11 +13,13 @@ from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.model.mesh import Mesh
 from meshkeeper_proto.model.ranks import Ranks
 from meshkeeper_proto.model.slices import Slices
+from meshkeeper_proto.model.text import printable
 
 from .._arguments.loop_arguments import LoopArguments
 from .._runtime import leftovers, process
 from .._runtime.builder import Want
 from .._runtime.membership import Caller, Membership
+from .._torch.patches import saves
 from . import causes
 from .attempt import Attempt, AttemptStage, describe
 from .copies import NO_COMMIT, Copies, Label
@@ -66,8 +68,8 @@ class Loop:
         self.membership = membership
         self.arguments: LoopArguments | None = None
         """The arguments of the call that is under way."""
-        self.abandoned: MeshkeeperError | None = None
-        """Set if the user's code left the last run while the job was not finished."""
+        self.incomplete: MeshkeeperError | None = None
+        """Set if the last run only seems to have finished. The client raises it as it closes."""
         self._caller, self._device, self._new_group = caller, device, new_group
         self._process = process.current()
         self._job = membership.session.claim.job
@@ -86,7 +88,7 @@ class Loop:
             arguments.check_mesh(definition)
         self.membership.set_terms(arguments.shrink_after, arguments.min_world_size)
         leftovers.prepare_for_attempts()
-        self.arguments, self.abandoned = arguments, None
+        self.arguments, self.incomplete = arguments, None
         if definition:
             self._note_slices(definition)
         return self._attempts(arguments)
@@ -112,7 +114,7 @@ class Loop:
         return slices
 
     def _attempts(self, arguments: LoopArguments) -> Iterator[Attempt]:
-        failures = FailureCount(arguments.max_failures)
+        failures, lost_save = FailureCount(arguments.max_failures), None
         if self.membership.default_group is None and self._last is None:
             warm_up(self._device)
         try:
@@ -120,6 +122,7 @@ class Loop:
                 number = self._last.number + 1 if self._last else 0
                 attempt = self._last = Attempt(number, self.membership, peers, self._copies)
                 del peers
+                saves_before = saves.begun
                 try:
                     with leftovers.in_attempt(self._device):
                         yield attempt
@@ -130,7 +133,12 @@ class Loop:
                     if attempt.commits:
                         with self.membership.driver.lock:
                             self.membership.session.note_commit()
+                if attempt.commits or saves.begun > saves_before:
+                    lost_save = None
+                lost_save = attempt.failed_save or lost_save
                 if self._is_finished(attempt, failures):
+                    if lost_save and attempt.has_restored:
+                        self._note_lost_save(lost_save)
                     return
             leftovers.end_as_spare()
         finally:
@@ -220,14 +228,24 @@ class Loop:
             failures.add(self._job, failure)
 
     def _note_leaving(self, attempt: Attempt, arguments: LoopArguments) -> None:
-        """A generator that is being closed can't raise, so the client does as it is closed."""
         if (
             attempt.stage in (AttemptStage.FAILED, AttemptStage.GROWING)
             and self.arguments is arguments
         ):
-            self.abandoned = MeshkeeperError(
+            self._mark_incomplete(
                 f"the loop over attempts() was left before {self._job} had finished, so training "
                 "is incomplete. Don't `break` or `return` after `with attempt:`; the loop ends "
                 "by itself."
             )
-            log.error("%s", self.abandoned)
+
+    def _note_lost_save(self, folder: str) -> None:
+        self._mark_incomplete(
+            f"{self._job} has finished without its last checkpoint, {printable(folder)}: that save "
+            "failed, and the job went on from the commit of the same step or a later one. Save "
+            "before the step's commit, and pass the commit an asynchronous save as `after`."
+        )
+
+    def _mark_incomplete(self, why: str) -> None:
+        """A generator that is being closed can't raise, and the code after the loop should run."""
+        self.incomplete = MeshkeeperError(why)
+        log.error("%s", why)

@@ -1,6 +1,7 @@
 """A save that straddles a failure or a change of size fails, and the saves after it work."""
 
 import os
+import sys
 import threading
 import time
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from meshkeeper import MeshkeeperError
 from meshkeeper._torch.patches import saves
 from tests.client.elastic.kit import lose_contact, start_spares
 from tests.client.kit import join, total
@@ -99,6 +101,55 @@ def test_a_save_fails_if_the_job_shrinks_or_grows(server, ranks, is_stuck):
     ]
     assert not list(ranks.folder.glob("straddles-*/*"))
     assert load(ranks.folder / "last") == whole(2, 3)
+
+
+def test_the_end_of_an_attempt_waits_for_a_save_that_the_script_forgets(server, ranks):
+    def run(me):
+        main = threading.main_thread()
+
+        def is_waiting():
+            return sys._current_frames()[main.ident].f_back.f_code.co_name == "result"
+
+        with join() as client:
+            for attempt in client.attempts():
+                with attempt:
+                    writer = HeldWriter(me.folder / "saved", lambda: wait_until(is_waiting))
+                    dcp.async_save(own_state(1), storage_writer=writer)
+
+    ranks.run(run, 2)
+    assert load(ranks.folder / "saved") == whole(1, 2)
+
+
+@pytest.mark.parametrize("save", ["save", "async_save"])
+@pytest.mark.parametrize("steps_after", [0, 1])
+def test_a_job_that_commits_first_and_so_loses_its_last_save_raises(
+    server, ranks, save, steps_after
+):
+    def run(me):
+        with join() as client:
+            for attempt in client.attempts(shrink_after=0):
+                with attempt:
+                    done = attempt.restore(client.get_mesh("job", (-1,), ("dp",)), "dp") or 0
+                    for step in range(done + 1, 2 + steps_after):
+                        attempt.commit(step)
+                        if step == 1:
+                            release = me.die if me.rank == 1 else lambda: None
+                            writer = HeldWriter(me.folder / "saved", release)
+                            getattr(dcp, save)(own_state(1), storage_writer=writer).result()
+            me.signal("after the loop")
+
+    def outcome(me):
+        try:
+            return run(me)
+        except MeshkeeperError as error:
+            return str(error)
+
+    error, _ = ranks.start(outcome, 2).results([1])
+    ranks.wait_for("after the loop")
+    if steps_after:
+        assert error is None
+    else:
+        assert f"without its last checkpoint, {ranks.folder / 'saved'}" in error
 
 
 def test_a_save_that_begins_during_a_recovery_is_not_taken_for_a_lone_process(server, ranks):

@@ -26,6 +26,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,8 @@ _PLAN_CACHES = (
     "_cached_save_plan",
 )
 """The dictionaries in which `SavePlanner` keeps the last save's plans."""
+_FOLDER = "meshkeeper_checkpoint"
+"""The attribute that marks an exception as the error of a save."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,11 @@ class _RunningSave:
 
 _running: dict[threading.Thread, _RunningSave] = {}
 _helpers: weakref.WeakSet[Any] = weakref.WeakSet()
+_futures: list[Future[Any]] = []
+"""Of this generation's latest asynchronous saves."""
 _ended_as_spare = False
+begun = 0
+"""How many saves this process has begun."""
 
 
 @functools.cache
@@ -75,6 +82,15 @@ def refuse_lone_saves() -> None:
     global _ended_as_spare
     _ended_as_spare = True
     install()
+
+
+def under_way() -> list[Future[Any]]:
+    return [future for future in _futures if not future.done()]
+
+
+def folder_that_failed(error: BaseException) -> str | None:
+    """None if the error is not that of a save."""
+    return getattr(error, _FOLDER, None)
 
 
 def interrupt() -> None:
@@ -95,6 +111,7 @@ def finish_off() -> None:
         if is_quiet or time.monotonic() > deadline:
             break
         time.sleep(_POLL_SECONDS)
+    _futures.clear()
     checkpoint._async_process_executor._CHECKPOINT_PROCESS = None
     # With `enable_plan_caching`, a rank sends only what has changed since its last save.
     for name in _PLAN_CACHES:
@@ -130,7 +147,9 @@ def _patch() -> None:
 
 def _bind(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with lifetimes.bound():
-        return plain(*args, **kwargs)
+        future = plain(*args, **kwargs)
+    _futures[:] = *under_way(), future
+    return future
 
 
 def _save(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -140,12 +159,14 @@ def _save(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not given.get("no_dist"):
             # Given None, torch would look up the default group again for each collective.
             group = given["process_group"] = given.get("process_group") or groups.default_group()
-        with _saving(_folder_of(given["storage_writer"]), group):
+        folder = _folder_of(given["storage_writer"])
+        with _marking_errors(folder), _saving(folder, group):
             return plain(**given)
 
 
 def _save_in_helper(plain: Callable[..., Any], **kwargs: Any) -> Any:
-    with _saving(str(kwargs["checkpoint_id"] or _folder_of(kwargs["storage_writer"])), None):
+    folder = str(kwargs["checkpoint_id"] or _folder_of(kwargs["storage_writer"]))
+    with _marking_errors(folder), _saving(folder, None):
         return plain(**kwargs)
 
 
@@ -154,8 +175,18 @@ def _folder_of(writer: object) -> str:
 
 
 @contextmanager
+def _marking_errors(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        setattr(error, _FOLDER, folder)
+        raise
+
+
+@contextmanager
 def _saving(folder: str, group: object) -> Iterator[None]:
-    thread = threading.current_thread()
+    global begun
+    thread, begun = threading.current_thread(), begun + 1
     _running[thread] = _RunningSave(folder, group if isinstance(group, ProcessGroup) else None)
     try:
         _check()
