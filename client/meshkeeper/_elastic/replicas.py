@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -51,12 +51,9 @@ class Replicas:
 
     def find_differing(self, checksums: Checksums) -> list[KeyPath]:
         """The entries that are not equal on all replicas. Each round doubles how many are known."""
-        distance = 1
-        while distance < len(self._ring):
-            to, source = self._neighbour(distance), self._neighbour(-distance)
+        for _, to, source in self._rounds():
             theirs = handover.exchange(self._peers, checksums, to, source)
             checksums = entries.in_common(checksums, theirs)
-            distance *= 2
         return list(entries.differing(checksums))
 
     def deposit(self, copies: Copies, copy: Copy) -> None:
@@ -77,9 +74,7 @@ class Replicas:
         def shares(first: int, count: int) -> list[str]:
             return [name for back in range(count) for name in self.share_of(names, first - back)]
 
-        distance = 1
-        while distance < len(self._ring):
-            to, source = self._neighbour(distance), self._neighbour(-distance)
+        for distance, to, source in self._rounds():
             count = min(distance, len(self._ring) - distance)
             with self._peers.talking():  # Both ends must build, also with nothing to send.
                 self._peers.tree.channels([to, source])
@@ -88,7 +83,12 @@ class Replicas:
                 for part in handover.transfer(self._peers, copies, outgoing, [source] * bool(due)):
                     assert part
                     parts[due] = part
-            distance *= 2
+
+    def _rounds(self) -> Iterator[tuple[int, int, int]]:
+        """The distances 1, 2, 4 and so on round the ring, with the ranks ahead and behind."""
+        for power in range((len(self._ring) - 1).bit_length()):
+            distance = 1 << power
+            yield distance, self._neighbour(distance), self._neighbour(-distance)
 
     def _neighbour(self, distance: int) -> int:
         return self._ring[(self._index + distance) % len(self._ring)]

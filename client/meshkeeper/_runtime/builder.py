@@ -43,7 +43,7 @@ class Builder:
         """Whether an abandoned build may still be waiting on the connection to the store."""
         default = groups.default_group()
         if default is not None and backends.has_nccl(backends.default_identity().backend):
-            graphs.install()
+            graphs.note_groups()
             if own_store:
                 splitting.allow(default)
 
@@ -71,7 +71,7 @@ class Builder:
 
         with_nccl = backends.has_nccl(identity.backend)
         if with_nccl:
-            graphs.install()
+            graphs.note_groups()
         is_known = with_nccl or "gloo" in backends.kinds(identity.backend)
         store: Store
         if is_known and len(members) == 1:

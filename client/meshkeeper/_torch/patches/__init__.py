@@ -28,6 +28,8 @@ splitting     _get_split_source           the first build     only its members  
                                                               bound to a device
 graphs        CUDAGraph.capture_begin,    the first group on  NCCL can't destroy  never
               capture_end and reset       NCCL                a captured group
+              the first two of those      the recorder is     a dump may spoil    never
+                                          first dumped        a capture
 waits         Work.wait                   its first step is   one ordered chain   never
                                           added               for all the steps
 transfer_log  ProcessGroup.send, recv,    watching starts,    the flight recorder never
@@ -57,7 +59,7 @@ cache_keys    FxGraphHashDetails          attempts(), once    the caches on disk
 frameworks    the methods that start      likewise            a trainer keeps     never; it acts
               Hugging Face's and                              its first rank      only in an attempt
               Lightning's trainers
-wrapping      nothing: the four above use it
+wrapping      nothing: others use it
 interception  init_process_group,         audit() or share()  to see or answer    never
               destroy_process_group,      once torch is       each request for a
               _new_group_with_tag and     imported            group

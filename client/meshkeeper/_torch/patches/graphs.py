@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from .. import captures, handles
 from . import operations
+from .wrapping import wrap
 
 _listening: weakref.WeakKeyDictionary[Any, list[tuple[ProcessGroup, operations.Listener]]]
 _listening = weakref.WeakKeyDictionary()
@@ -19,54 +21,49 @@ _listening = weakref.WeakKeyDictionary()
 
 @functools.cache
 def note_captures() -> None:
-    cls: Any = torch.cuda.CUDAGraph
-    plain_begin, plain_end = cls.capture_begin, cls.capture_end
-
-    @functools.wraps(plain_begin)
-    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        with captures.beginning:
-            result = plain_begin(graph, *args, **kwargs)
-            captures.under_way.add(graph)
-        return result
-
-    @functools.wraps(plain_end)
-    def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return plain_end(graph, *args, **kwargs)
-        finally:
-            captures.under_way.discard(graph)
-
-    cls.capture_begin, cls.capture_end = capture_begin, capture_end
+    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin)
+    wrap(torch.cuda.CUDAGraph, "capture_end", _end)
 
 
 @functools.cache
-def install() -> None:
-    cls: Any = torch.cuda.CUDAGraph
-    plain_begin, plain_end, plain_reset = cls.capture_begin, cls.capture_end, cls.reset
+def note_groups() -> None:
+    wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_listening)
+    wrap(torch.cuda.CUDAGraph, "capture_end", _end_listening)
+    wrap(torch.cuda.CUDAGraph, "reset", _reset)
 
-    @functools.wraps(plain_begin)
-    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        result = plain_begin(graph, *args, **kwargs)
-        used = captures.by_graph.setdefault(graph, weakref.WeakSet())
-        _listening[graph] = [
-            (group, functools.partial(_note, used, group)) for group in list(c10d._world.pg_map)
-        ]
-        for group, listener in _listening[graph]:
-            operations.listen(group, listener)
-        return result
 
-    @functools.wraps(plain_end)
-    def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        for group, listener in _listening.pop(graph, ()):
-            operations.forget(group, listener)
-        return plain_end(graph, *args, **kwargs)
+def _begin(plain: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+    with captures.beginning:
+        plain(graph, *args, **kwargs)
+        captures.under_way.add(graph)
 
-    @functools.wraps(plain_reset)
-    def reset(graph: Any) -> None:
-        plain_reset(graph)
-        captures.by_graph.pop(graph, None)
 
-    cls.capture_begin, cls.capture_end, cls.reset = capture_begin, capture_end, reset
+def _end(plain: Callable[..., None], graph: Any) -> None:
+    try:
+        plain(graph)
+    finally:
+        captures.under_way.discard(graph)
+
+
+def _begin_listening(plain: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
+    plain(graph, *args, **kwargs)
+    used = captures.by_graph.setdefault(graph, weakref.WeakSet())
+    _listening[graph] = [
+        (group, functools.partial(_note, used, group)) for group in list(c10d._world.pg_map)
+    ]
+    for group, listener in _listening[graph]:
+        operations.listen(group, listener)
+
+
+def _end_listening(plain: Callable[..., None], graph: Any) -> None:
+    for group, listener in _listening.pop(graph, ()):
+        operations.forget(group, listener)
+    plain(graph)
+
+
+def _reset(plain: Callable[..., None], graph: Any) -> None:
+    plain(graph)
+    captures.by_graph.pop(graph, None)
 
 
 def _note(used: weakref.WeakSet[ProcessGroup], group: ProcessGroup, _: object) -> None:
