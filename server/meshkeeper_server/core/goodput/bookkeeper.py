@@ -14,6 +14,7 @@ from ..facts.diagnosis import Diagnosis, Verdict
 from ..facts.lifecycle import Presence
 from ..nodes import admission, causes, launches, round_workers
 from ..state import Generation, Job
+from ..status import timeline
 from ..watching.reports import Reports
 from . import origins
 from .account import (
@@ -247,7 +248,12 @@ class Bookkeeper:
         origin = origins.of_verdict(diagnosis)
         self._switch(Occupation(cause=SLOW, host=origin.host, site=origin.site), since)
         self._slowness = Slowness(self._data.booked_until)
-        self._add_faults(origin)
+        # A new leader gives its own verdict on a spell that has been counted already.
+        earlier = timeline.open_slowness(self.job.record)
+        if earlier and origin.host and earlier.host == origin.host:
+            self._account.blame(origin.faulty_hosts)
+        else:
+            self._add_faults(origin)
 
     def _measure_slowness(self, diagnosis: Diagnosis, reports: Reports) -> None:
         job, occupation, slowness = self.job, self._data.occupation, self._slowness

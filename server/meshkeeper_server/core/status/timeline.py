@@ -53,6 +53,13 @@ def open_trouble(record: JobRecord) -> Entry | None:
     return min(failures, key=lambda entry: entry.at, default=verdict)
 
 
+def open_slowness(record: JobRecord) -> Entry | None:
+    """The verdict `slow`, if nothing has ended it since."""
+    turning_points = (EventKind.SLOW.value, *_BEGINNINGS, *_VERDICTS)
+    last = next((entry for entry in _newest_first(record) if entry.kind in turning_points), None)
+    return last if last and last.kind == EventKind.SLOW.value else None
+
+
 def _newest_first(record: JobRecord) -> Iterator[Entry]:
     newest = record.newest_entry.number if record.newest_entry else -1
     numbers = range(newest, newest - len(record.timeline), -1)

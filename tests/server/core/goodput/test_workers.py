@@ -69,6 +69,19 @@ def test_a_slow_rank_costs_what_it_works_more_than_its_peers(story):
     assert worst.seconds == pytest.approx(60 * 0.6, rel=0.03) and faults(story) == {"node-2": 1}
 
 
+def test_a_slow_spell_is_one_fault_under_any_number_of_leaders(story):
+    job = Watched(story)
+    job.train(60, ONE_SLOW)
+    story.restart()
+    for worker in job.workers:
+        worker.reconnect(watched=True)
+    job.train(60, ONE_SLOW)
+    assert job.verdict == ("slow", 2) and faults(story) == {"node-2": 1}
+    job.train(40, EVEN)
+    job.train(60, ONE_SLOW)
+    assert faults(story) == {"node-2": 2}
+
+
 def test_a_job_that_is_not_watched_has_no_useful_time(story):
     story.join(2)
     story.wait(30)
