@@ -74,7 +74,8 @@ COMMANDS = ("client/meshkeeper/cli/**/*.py", "client/meshkeeper/run/_command/*.p
 SOURCE = ("client/**/*.py", "proto/**/*.py")
 # A process sets these for its own children.
 PRIVATE_VARIABLES = {
-    f"MESHKEEPER_{name}" for name in ("SHARING_PARENT", "WATCHED_PARENT", "WRITTEN_RULES", "ROUND")
+    f"MESHKEEPER_{name}"
+    for name in ("SHARING_PARENT", "WATCHED_PARENT", "WRITTEN_RULES", "ROUND", "AGENT")
 }
 
 

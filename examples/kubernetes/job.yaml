@@ -23,11 +23,13 @@ spec:
     rules: [{succeededCount: 2}]
   # For all pods together. A limit for each index could fail the Job in spite of the rule above.
   backoffLimit: 12
-  # A preemption, an eviction or a lost node uses up none of those.
+  # A preemption, an eviction, a lost node or `meshkeeper drain` uses up none of those.
   podFailurePolicy:
     rules:
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      - action: Ignore
+        onExitCodes: {operator: In, values: [75]}
   template:
     spec:
       restartPolicy: Never
@@ -55,6 +57,7 @@ spec:
             - --nnodes=2
             - --nproc-per-node=2
             - --hang-timeout=600
+            - --drain-status=75
             - /app/examples/resume.py
             - /checkpoints/latest.pt
           env:

@@ -47,11 +47,11 @@ if [[ -n ${MESH_FILE:-} ]]; then meshkeeper apply -f "$MESH_FILE"; fi
 steps=()
 for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do
     MESHKEEPER_NODE_NAME=$node srun --export=ALL --nodelist="$node" --nodes=1 --ntasks=1 \
-        meshkeeper launch --nnodes="$seats" "$@" &
+        meshkeeper launch --nnodes="$seats" --drain-status=75 "$@" &
     steps+=($!)
 done
 
-# Lost nodes don't fail the job. One success is too few, since a drained node exits with 0 as well.
+# Lost and drained nodes don't fail the job, as long as spares have taken their seats.
 succeeded=0
 for step in "${steps[@]}"; do
     if wait "$step"; then succeeded=$((succeeded + 1)); fi

@@ -1,7 +1,9 @@
 """`meshkeeper launch` on several hosts, whose network fails in the ways that real ones do."""
 
+import psutil
 import pytest
 
+from tests.client.agent.kit import are_gone
 from tests.client.checkpoint.test_launched import SCRIPTS, lines
 from tests.cluster.kit import NETWORKS
 from tests.support.waiting import wait_until
@@ -54,6 +56,45 @@ def test_of_two_halves_only_the_coordinators_goes_on(make_site):
     site.network.heal()
     wait_until(lambda: site.cluster.starts(1)[-1]["WORLD_SIZE"] == "4", 120, "the job to grow")
     finish(site, nodes)
+
+
+def start_with_a_spare(site):
+    """Returns a job's only node, its worker and its spare."""
+    seated = site.launch("a", "--no-warm")
+    worker = psutil.Process(site.cluster.starts(1)[0]["pid"])
+    spare = site.launch("b", "--no-warm")
+    spare.says("as a spare")
+    site.cluster.trains_on()
+    return seated, worker, spare
+
+
+def test_a_job_whose_only_node_is_cut_off_never_runs_twice(make_site):
+    site = make_site()
+    seated, worker, spare = start_with_a_spare(site)
+    site.network.isolate(site.host("a"))
+    spare.says("the node a was lost")
+    assert worker.status() == psutil.STATUS_STOPPED
+    site.cluster.starts(2)
+    site.network.heal()
+    seated.says("as a spare")
+    assert are_gone([worker])
+    finish(site, [seated, spare])
+
+
+@pytest.mark.long
+def test_a_node_pauses_only_while_neither_the_coordinator_nor_its_spare_answers(make_site):
+    site = make_site()
+    seated, worker, spare = start_with_a_spare(site)
+    site.coordinator.kill()
+    seated.says("can't reach its coordinator")
+    site.cluster.trains_on()
+    site.network.isolate(site.host("a"))
+    wait_until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    assert "pauses the workers on a" in seated.output
+    site.network.heal()
+    site.start_coordinator()
+    finish(site, [seated, spare])
+    assert not restarts(site)
 
 
 @pytest.mark.long

@@ -71,9 +71,14 @@ class Cluster:
         wait_until(lambda: len(self.get("pods", *flags)["items"]) == count, what=f"{count} pods")
         return self.get("pods", *flags)["items"]
 
-    def finish(self, pod, phase):
+    def finish(self, pod, phase, exit_code=None):
         """What a kubelet reports when a pod's containers have exited."""
-        patch = json.dumps({"status": {"phase": phase}})
+        status = {"phase": phase}
+        if exit_code is not None:
+            container = {"name": pod["spec"]["containers"][0]["name"]}
+            container["state"] = {"terminated": {"exitCode": exit_code}}
+            status["containerStatuses"] = [container]
+        patch = json.dumps({"status": status})
         self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", patch)
 
 

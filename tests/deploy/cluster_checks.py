@@ -56,7 +56,7 @@ def test_the_job_replaces_only_a_failed_pod_and_completes_without_its_late_spare
     for pod in others:
         assert waiting_pod(cluster, index_of(pod))["metadata"] == pod["metadata"]
 
-    # One pod's success may only mean that it was drained.
+    # The other pod may still be writing its part of the last checkpoint.
     cluster.finish(others[0], "Succeeded")
     wait_until(lambda: cluster.get("job", "job-42")["status"].get("succeeded"))
     assert not cluster.get("job", "job-42")["status"].get("conditions")
@@ -84,7 +84,7 @@ def waiting_pod(cluster, index):
     return pod
 
 
-def test_an_eviction_uses_up_no_retry_and_a_crash_does(cluster):
+def test_an_eviction_or_a_drain_uses_up_no_retry_and_a_crash_does(cluster):
     job = find(example("job.yaml"), "Job")
     job["spec"]["backoffLimit"] = 0
     cluster.create(job, "--validate=strict")
@@ -96,9 +96,12 @@ def test_an_eviction_uses_up_no_retry_and_a_crash_does(cluster):
     url = f"/api/v1/namespaces/{cluster.namespace}/pods/{metadata['name']}/eviction"
     cluster.kubectl("create", f"--raw={url}", "-f-", stdin=eviction)
     cluster.finish(pod, "Failed")
+    drained = waiting_pod(cluster, 1)
+    assert "--drain-status=75" in drained["spec"]["containers"][0]["args"]
+    cluster.finish(drained, "Failed", exit_code=75)
     replacement = waiting_pod(cluster, 1)
     assert not cluster.get("job", "job-42")["status"].get("failed")
-    cluster.finish(replacement, "Failed")
+    cluster.finish(replacement, "Failed", exit_code=1)
     cluster.kubectl("wait", "job/job-42", "--for=condition=Failed")
 
 

@@ -13,6 +13,7 @@ from meshkeeper_proto.v1 import nodes_pb2 as pb
 
 from .._arguments import settings
 from .._torch.patches.elastic_agent import TorchAgent
+from .fence import Fence
 from .finish_line import FinishLine
 from .hooks import FailureReports, NodeCheck
 from .memory.launch_memory import LaunchMemory
@@ -42,12 +43,13 @@ class Agent:
     ) -> None:
         self.failures: dict[int, ProcessFailure] = {}
         """Of this node's workers in the last round, by rank, as torchrun reports them."""
+        self.was_drained = False
         self._options, self._node, self._upkeep = options, node, upkeep
         self._update = node.attendance.update
         self._standbys = Standbys(folder, reaper, options.is_warm)
         self._check = NodeCheck(options.check, node, reaper)
         self._reports = FailureReports(options.on_failure, node, reaper)
-        self._finish_line = FinishLine(node)
+        self._finish_line, self._fence = FinishLine(node), Fence(node)
         self._memory = LaunchMemory(node, folder, options.checkpoint_memory)
         self._workers: Workers | None = None
         self._signal: signal.Signals | None = None
@@ -136,7 +138,10 @@ class Agent:
 
     def _monitor(self, workers: Workers, orders: pb.Orders) -> None:
         workers.kill(orders.kill)
-        self._kill_if_frozen(workers, orders)
+        must_pause = self._fence.must_pause(orders)
+        workers.set_paused(must_pause)
+        if not must_pause:
+            self._kill_if_frozen(workers, orders)
         failures = workers.failures()
         have_succeeded = workers.have_succeeded(but=orders.forgiven)
         if self._signal:  # The workers may have got it too, and then an exit with 0 is no success.
@@ -182,6 +187,7 @@ class Agent:
         self._stop_workers(self._signal or signal.SIGTERM, gently=True)
         if self._signal:
             raise LaunchEnded(f"has stopped on this node, which {farewell}")
+        self.was_drained = True
         return farewell
 
     def _catch_signals(self) -> None:

@@ -67,5 +67,5 @@ def run_agent(
     except LaunchEnded as ending:
         node.say(str(ending))
     else:
-        return 0
+        return options.drain_status if agent.was_drained else 0
     return 1

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -25,9 +24,9 @@ from .._runtime import addresses
 from .attendance import Attendance
 from .round_store import RoundStore
 
+SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BEFORE_SAYING = 3.0
 """A wait that is shorter than this is not worth a line."""
-_SECONDS_BETWEEN_LOOKS = 0.5
 _GOODBYE_SECONDS = 3.0
 
 
@@ -61,6 +60,7 @@ class LocalNode:
         self._beacon = beacon.Beacon(host)
         state.job, state.node, state.release = self.job, secrets.randbits(63) + 1, RELEASE
         state.host, state.beacon = settings.host_name(), self._beacon.address
+        os.environ[settings.AGENT] = str(state.node)
         state.terms.CopyFrom(node_settings.terms)
         dialer = Dialer(node_settings.addresses, Credentials.from_environment())
         self.attendance = Attendance(dialer, state, node_settings.started_at)
@@ -146,7 +146,7 @@ class LocalNode:
             if unreachable >= (settings.timeout(None) or settings.FIRST_CONTACT_SECONDS):
                 raise attendance.unavailable()
         elif unreachable >= _SECONDS_BEFORE_SAYING:
-            self.say_once("can't reach its coordinator: training goes on, but a restart would wait")
+            self.say_once("can't reach its coordinator, so a restart would have to wait")
         if self.state.HasField("round"):
             if orders.duty in (pb.DUTY_WAIT, pb.DUTY_RUN_SPARES) and not orders.seat.node:
                 self.say_once(f"keeps {self.state.host} as a spare")
@@ -173,12 +173,11 @@ class LocalNode:
     def _witness(self) -> None:
         """Try the beacons of the nodes that the coordinator misses, for as long as it does."""
         while suspects := list(self.attendance.orders.suspects):
-            with ThreadPoolExecutor(len(suspects)) as pool:
-                signs = list(pool.map(beacon.look_at, [seat.beacon for seat in suspects]))
+            signs = beacon.look_at_all([seat.beacon for seat in suspects])
             seen = list(zip(suspects, signs, strict=True))
             self.attendance.update(
                 dead=[seat.node for seat, sign in seen if sign is beacon.Sign.DEAD],
                 silent=[seat.node for seat, sign in seen if sign is beacon.Sign.SILENT],
             )
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(SECONDS_BETWEEN_LOOKS)
         self.attendance.update(dead=[], silent=[])

@@ -48,6 +48,7 @@ class LaunchOptions:
     rules: str
     check: str
     on_failure: str
+    drain_status: int
     checkpoint_memory: int | None
     notices: list[str]
     """Of flags that have no effect, each to follow the job's name."""
@@ -97,6 +98,7 @@ def parse(words: Sequence[str]) -> LaunchOptions:
         rules=os.path.abspath(args.rules) if args.rules else "",
         check=args.check or "",
         on_failure=args.on_failure or "",
+        drain_status=args.drain_status,
         checkpoint_memory=args.checkpoint_memory,
         notices=list(_notices(args, is_watched)),
     )
@@ -142,6 +144,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="CMD",
         help="a shell command that gets each failure as JSON on its standard input, on one node",
     )
+    add(
+        "--drain-status",
+        type=_exit_status,
+        default=0,
+        metavar="N",
+        help="exit with N after `meshkeeper drain`, for a scheduler that takes 0 for the job's end",
+    )
     # argparse refuses an ambiguous abbreviation even among the script's own arguments.
     add("--h", "--c", action="help", help=argparse.SUPPRESS)
     add(
@@ -157,6 +166,12 @@ def _size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is no size, such as 512MiB or 200GB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _exit_status(text: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,3}", text) and int(text) < 256):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is no exit status from 0 to 255")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -43,6 +43,7 @@ class Workers:
         self._replace_at: dict[int, tuple[float, float]] = {}
         """By local rank: when its next spare may start, and the pause before the one after."""
         self._frozen_seconds, self._looked_at = 0.0, time.monotonic()
+        self._are_paused = False
         self.processes = {
             rank: standbys.obtain(plan, rank, as_spares) for rank in plan.environments
         }
@@ -72,6 +73,12 @@ class Workers:
         if not any(self._running()) or not all(process.is_frozen() for process in self._running()):
             self._frozen_seconds = 0.0
         return self._frozen_seconds
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._are_paused:
+            self._are_paused = paused
+            for process in self._running():
+                process.signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def kill(self, pids: Collection[int]) -> None:
         """Kill each worker that is one of these processes, or has started one of them."""
@@ -122,7 +129,7 @@ class Workers:
         """
         written, deadline = self._bytes_written(), time.monotonic() + seconds
         for process in self._running():
-            process.signal(number)
+            process.signal(signal.SIGKILL if self._are_paused else number)
         try:
             while not self._wait(min(deadline - time.monotonic(), _IDLE_SECONDS)):
                 before, written = written, self._bytes_written()

@@ -23,6 +23,8 @@ log = logging.getLogger("meshkeeper")
 
 ROUND = "MESHKEEPER_ROUND"
 """Set by an agent for its workers. It keeps one restart's workers apart from the next one's."""
+AGENT = "MESHKEEPER_AGENT"
+"""Likewise. It is the id of their node."""
 DEFAULT_TIMEOUT = 600.0
 ABORT_GRACE_SECONDS = 30.0
 FIRST_CONTACT_SECONDS = 15.0
@@ -136,6 +138,10 @@ def host_name() -> str:
 def run_id() -> str:
     name = ROUND if variable(ROUND) else "MESHKEEPER_RUN_ID"
     return _label(name, variable(name))
+
+
+def agent() -> int:
+    return int(variable(AGENT) or 0)
 
 
 def _label(what: str, text: str) -> str:

@@ -52,15 +52,14 @@ def claim(
     node = None
     if torchrun and settings.per_node_launch():
         node = TorchrunNode(settings.node_rank(), _torchrun_id(torchrun, limit))
-    host, pid = settings.host_name(), os.getpid()
-    ids = run_id, launch_id, node
-    return Claim(job, place.rank, place.world_size, host, pid, *ids, RELEASE, place.rank)
+    head = job, place.rank, place.world_size, settings.host_name(), os.getpid()
+    return Claim(*head, run_id, launch_id, node, RELEASE, place.rank, agent=settings.agent())
 
 
 def spare_claim(job: str) -> Claim:
     """A spare adopts the launch that runs, unless it has a run id that differs."""
-    host, pid = settings.host_name(), os.getpid()
-    return Claim(job, 0, 1, host, pid, settings.run_id(), release=RELEASE, spare=True)
+    head = job, 0, 1, settings.host_name(), os.getpid()
+    return Claim(*head, settings.run_id(), release=RELEASE, spare=True, agent=settings.agent())
 
 
 def _launch_id(place: settings.Place, torchrun: settings.Torchrun | None, limit: _Limit) -> str:

@@ -168,7 +168,7 @@ class WatchOnlySession:
         rank, size, run_id = early.place.rank, early.place.world_size, settings.run_id()
         launch_id = "" if run_id else hashlib.sha256(early.meeting_point.encode()).hexdigest()[:16]
         head = self._job, rank, size, settings.host_name(), self.pid
-        return Claim(*head, run_id, launch_id, release=RELEASE, launch_rank=rank)
+        return Claim(*head, run_id, launch_id, None, RELEASE, rank, agent=settings.agent())
 
     def _claim(self, world: _World) -> Claim:
         from .._torch import groups

@@ -48,6 +48,8 @@ class Claim:
     launch_rank: int | None = None
     spare: bool = False
     watch_only: bool = False
+    agent: int = 0
+    """The id of its node in a launch. Containers on one host have the same pids, but not this."""
 
     def as_spare(self) -> Claim:
         return replace(self, rank=0, world_size=1, launch_id="", node=None, spare=True)

@@ -144,6 +144,7 @@ class WorkerReader:
             launch_rank=hello.launch_rank if hello.HasField("launch_rank") else None,
             spare=hello.spare,
             watch_only=hello.watch_only,
+            agent=hello.agent,
         )
         join = None
         if hello.HasField("join"):

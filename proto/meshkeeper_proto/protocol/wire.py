@@ -59,7 +59,7 @@ def _write_hello(hello: m.Hello, out: pb.Hello) -> None:
     out.generation_number, out.watched = hello.generation_number, hello.watched
     out.beacon, out.on_probation = hello.beacon, hello.on_probation
     _write_origin(hello.origin, out.origin)
-    out.spare, out.watch_only = claim.spare, claim.watch_only
+    out.spare, out.watch_only, out.agent = claim.spare, claim.watch_only, claim.agent
     if claim.launch_rank is not None:
         out.launch_rank = claim.launch_rank
     if hello.terms:

@@ -472,6 +472,7 @@ class Hello(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     ON_PROBATION_FIELD_NUMBER: builtins.int
     WATCH_ONLY_FIELD_NUMBER: builtins.int
+    AGENT_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """Grows with each Hello, so that one delayed on an old connection is ignored."""
     job: builtins.str
@@ -506,6 +507,8 @@ class Hello(google.protobuf.message.Message):
     """It joins only to be watched, and its script doesn't wait for the join. It may do so before it
     has a default group.
     """
+    agent: builtins.int
+    """The NodeState.node of the agent that has started it, or 0."""
     @property
     def join(self) -> global___Join:
         """Set while it waits to join."""
@@ -551,9 +554,10 @@ class Hello(google.protobuf.message.Message):
         origin: global___Origin | None = ...,
         on_probation: builtins.bool = ...,
         watch_only: builtins.bool = ...,
+        agent: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "join", b"join", "launch_rank", b"launch_rank", "node", b"node", "origin", b"origin", "report", b"report", "terms", b"terms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "on_probation", b"on_probation", "origin", b"origin", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watch_only", b"watch_only", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_launch_rank", b"_launch_rank", "agent", b"agent", "beacon", b"beacon", "epoch", b"epoch", "generation", b"generation", "generation_number", b"generation_number", "host", b"host", "job", b"job", "join", b"join", "launch_id", b"launch_id", "launch_rank", b"launch_rank", "node", b"node", "on_probation", b"on_probation", "origin", b"origin", "parked", b"parked", "pid", b"pid", "rank", b"rank", "recovering", b"recovering", "release", b"release", "report", b"report", "run_id", b"run_id", "spare", b"spare", "terms", b"terms", "watch_only", b"watch_only", "watched", b"watched", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_launch_rank", b"_launch_rank"]) -> typing.Literal["launch_rank"] | None: ...
 
 global___Hello = Hello

@@ -567,6 +567,7 @@ class Orders(google.protobuf.message.Message):
     FORGIVEN_FIELD_NUMBER: builtins.int
     GENTLY_FIELD_NUMBER: builtins.int
     PRELOAD_TORCH_FIELD_NUMBER: builtins.int
+    SUCCESSORS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     duty: global___Duty.ValueType
@@ -603,13 +604,17 @@ class Orders(google.protobuf.message.Message):
 
     @property
     def kill(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Of this host: processes to kill, and failed workers in whose place a spare is to start."""
+        """Of this node: processes to kill, and failed workers in whose place a spare is to start."""
 
     @property
     def replace(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def forgiven(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Failed workers that don't matter, since the job has finished without them."""
+
+    @property
+    def successors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a seated node: the beacons of some spares, if those could start a round by themselves."""
 
     def __init__(
         self,
@@ -628,11 +633,12 @@ class Orders(google.protobuf.message.Message):
         forgiven: collections.abc.Iterable[builtins.int] | None = ...,
         gently: builtins.bool = ...,
         preload_torch: builtins.bool = ...,
+        successors: collections.abc.Iterable[builtins.str] | None = ...,
         digest: builtins.bytes = ...,
         waiting: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["round", b"round", "seat", b"seat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check", b"check", "decisions", b"decisions", "digest", b"digest", "drain", b"drain", "duty", b"duty", "elastic", b"elastic", "forgiven", b"forgiven", "gently", b"gently", "kill", b"kill", "preload_torch", b"preload_torch", "replace", b"replace", "round", b"round", "seat", b"seat", "store_address", b"store_address", "suspects", b"suspects", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check", b"check", "decisions", b"decisions", "digest", b"digest", "drain", b"drain", "duty", b"duty", "elastic", b"elastic", "forgiven", b"forgiven", "gently", b"gently", "kill", b"kill", "preload_torch", b"preload_torch", "replace", b"replace", "round", b"round", "seat", b"seat", "store_address", b"store_address", "successors", b"successors", "suspects", b"suspects", "waiting", b"waiting"]) -> None: ...
 
 global___Orders = Orders
 

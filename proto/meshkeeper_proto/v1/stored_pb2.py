@@ -26,27 +26,27 @@ from meshkeeper_proto.v1 import meshkeeper_pb2 as meshkeeper__proto_dot_v1_dot_m
 from meshkeeper_proto.v1 import nodes_pb2 as meshkeeper__proto_dot_v1_dot_nodes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n meshkeeper_proto/v1/stored.proto\x12\rmeshkeeper.v1\x1a$meshkeeper_proto/v1/meshkeeper.proto\x1a\x1fmeshkeeper_proto/v1/nodes.proto\"_\n\tStoredTag\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.meshkeeper.v1.Identity\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0c\n\x04mesh\x18\x03 \x01(\t\x12\x0c\n\x04site\x18\x04 \x01(\t\"4\n\nStoredTags\x12&\n\x04tags\x18\x01 \x03(\x0b\x32\x18.meshkeeper.v1.StoredTag\"\xeb\x01\n\x10StoredGeneration\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\x06\x12\r\n\x05hosts\x18\x06 \x03(\t\x12\x0c\n\x04pids\x18\x07 \x03(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\t\x12\x11\n\tlaunch_id\x18\t \x01(\t\x12\x13\n\x0bshrunk_from\x18\n \x01(\r\x12\x11\n\tleft_over\x18\x0b \x03(\x06\x12\x18\n\x10\x66irst_generation\x18< \x01(\t\"-\n\x0eStoredActivity\x12\x0f\n\x07running\x18\x01 \x01(\x08\x12\n\n\x02\x61t\x18\x02 \x01(\x01\"y\n\x0bStoredEntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x1c.meshkeeper.v1.TimelineEntry\x12-\n\x0bpost_mortem\x18\x03 \x01(\x0b\x32\x18.meshkeeper.v1.Diagnosis\"_\n\nStoredLink\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.meshkeeper.v1.LinkDefinition\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x11\n\tinstances\x18\x03 \x01(\x04\"\xab\x03\n\x0cStoredLaunch\x12)\n\x05terms\x18\x01 \x01(\x0b\x32\x1a.meshkeeper.v1.LaunchTerms\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x14.meshkeeper.v1.Round\x12\"\n\x05seats\x18\x03 \x03(\x0b\x32\x13.meshkeeper.v1.Seat\x12)\n\x05stage\x18\x04 \x01(\x0e\x32\x1a.meshkeeper.v1.LaunchStage\x12\r\n\x05since\x18\x05 \x01(\x01\x12#\n\x05\x63\x61use\x18\x06 \x01(\x0b\x32\x14.meshkeeper.v1.Cause\x12*\n\tdecisions\x18\x07 \x03(\x0b\x32\x17.meshkeeper.v1.Decision\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\r\x12\x19\n\x11\x66\x61ilures_in_a_row\x18\t \x01(\r\x12\x12\n\nexceptions\x18\n \x03(\t\x12\x12\n\nslow_nodes\x18\x0b \x03(\x06\x12\x0f\n\x07\x65lastic\x18\x0c \x01(\x08\x12\x0f\n\x07\x61\x64vised\x18\r \x01(\x08\x12\x14\n\x0cunseen_since\x18\x0e \x01(\x01\x12\x0f\n\x07\x61\x64opted\x18\x0f \x01(\x08*\xae\x01\n\x0bLaunchStage\x12\x1c\n\x18LAUNCH_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14LAUNCH_STAGE_RUNNING\x10\x01\x12\x19\n\x15LAUNCH_STAGE_STOPPING\x10\x02\x12\x18\n\x14LAUNCH_STAGE_WAITING\x10\x03\x12\x19\n\x15LAUNCH_STAGE_FINISHED\x10\x04\x12\x17\n\x13LAUNCH_STAGE_FAILED\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n meshkeeper_proto/v1/stored.proto\x12\rmeshkeeper.v1\x1a$meshkeeper_proto/v1/meshkeeper.proto\x1a\x1fmeshkeeper_proto/v1/nodes.proto\"_\n\tStoredTag\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.meshkeeper.v1.Identity\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0c\n\x04mesh\x18\x03 \x01(\t\x12\x0c\n\x04site\x18\x04 \x01(\t\"4\n\nStoredTags\x12&\n\x04tags\x18\x01 \x03(\x0b\x32\x18.meshkeeper.v1.StoredTag\"\xfb\x01\n\x10StoredGeneration\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12\x0f\n\x07workers\x18\x05 \x03(\x06\x12\r\n\x05hosts\x18\x06 \x03(\t\x12\x0c\n\x04pids\x18\x07 \x03(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\t\x12\x11\n\tlaunch_id\x18\t \x01(\t\x12\x13\n\x0bshrunk_from\x18\n \x01(\r\x12\x11\n\tleft_over\x18\x0b \x03(\x06\x12\x18\n\x10\x66irst_generation\x18< \x01(\t\x12\x0e\n\x06\x61gents\x18= \x03(\x06\"-\n\x0eStoredActivity\x12\x0f\n\x07running\x18\x01 \x01(\x08\x12\n\n\x02\x61t\x18\x02 \x01(\x01\"y\n\x0bStoredEntry\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x1c.meshkeeper.v1.TimelineEntry\x12-\n\x0bpost_mortem\x18\x03 \x01(\x0b\x32\x18.meshkeeper.v1.Diagnosis\"_\n\nStoredLink\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.meshkeeper.v1.LinkDefinition\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x11\n\tinstances\x18\x03 \x01(\x04\"\xab\x03\n\x0cStoredLaunch\x12)\n\x05terms\x18\x01 \x01(\x0b\x32\x1a.meshkeeper.v1.LaunchTerms\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x14.meshkeeper.v1.Round\x12\"\n\x05seats\x18\x03 \x03(\x0b\x32\x13.meshkeeper.v1.Seat\x12)\n\x05stage\x18\x04 \x01(\x0e\x32\x1a.meshkeeper.v1.LaunchStage\x12\r\n\x05since\x18\x05 \x01(\x01\x12#\n\x05\x63\x61use\x18\x06 \x01(\x0b\x32\x14.meshkeeper.v1.Cause\x12*\n\tdecisions\x18\x07 \x03(\x0b\x32\x17.meshkeeper.v1.Decision\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\r\x12\x19\n\x11\x66\x61ilures_in_a_row\x18\t \x01(\r\x12\x12\n\nexceptions\x18\n \x03(\t\x12\x12\n\nslow_nodes\x18\x0b \x03(\x06\x12\x0f\n\x07\x65lastic\x18\x0c \x01(\x08\x12\x0f\n\x07\x61\x64vised\x18\r \x01(\x08\x12\x14\n\x0cunseen_since\x18\x0e \x01(\x01\x12\x0f\n\x07\x61\x64opted\x18\x0f \x01(\x08*\xae\x01\n\x0bLaunchStage\x12\x1c\n\x18LAUNCH_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14LAUNCH_STAGE_RUNNING\x10\x01\x12\x19\n\x15LAUNCH_STAGE_STOPPING\x10\x02\x12\x18\n\x14LAUNCH_STAGE_WAITING\x10\x03\x12\x19\n\x15LAUNCH_STAGE_FINISHED\x10\x04\x12\x17\n\x13LAUNCH_STAGE_FAILED\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'meshkeeper_proto.v1.stored_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LAUNCHSTAGE']._serialized_start=1209
-  _globals['_LAUNCHSTAGE']._serialized_end=1383
+  _globals['_LAUNCHSTAGE']._serialized_start=1225
+  _globals['_LAUNCHSTAGE']._serialized_end=1399
   _globals['_STOREDTAG']._serialized_start=122
   _globals['_STOREDTAG']._serialized_end=217
   _globals['_STOREDTAGS']._serialized_start=219
   _globals['_STOREDTAGS']._serialized_end=271
   _globals['_STOREDGENERATION']._serialized_start=274
-  _globals['_STOREDGENERATION']._serialized_end=509
-  _globals['_STOREDACTIVITY']._serialized_start=511
-  _globals['_STOREDACTIVITY']._serialized_end=556
-  _globals['_STOREDENTRY']._serialized_start=558
-  _globals['_STOREDENTRY']._serialized_end=679
-  _globals['_STOREDLINK']._serialized_start=681
-  _globals['_STOREDLINK']._serialized_end=776
-  _globals['_STOREDLAUNCH']._serialized_start=779
-  _globals['_STOREDLAUNCH']._serialized_end=1206
+  _globals['_STOREDGENERATION']._serialized_end=525
+  _globals['_STOREDACTIVITY']._serialized_start=527
+  _globals['_STOREDACTIVITY']._serialized_end=572
+  _globals['_STOREDENTRY']._serialized_start=574
+  _globals['_STOREDENTRY']._serialized_end=695
+  _globals['_STOREDLINK']._serialized_start=697
+  _globals['_STOREDLINK']._serialized_end=792
+  _globals['_STOREDLAUNCH']._serialized_start=795
+  _globals['_STOREDLAUNCH']._serialized_end=1222
 # @@protoc_insertion_point(module_scope)

@@ -109,6 +109,7 @@ class StoredGeneration(google.protobuf.message.Message):
     SHRUNK_FROM_FIELD_NUMBER: builtins.int
     LEFT_OVER_FIELD_NUMBER: builtins.int
     FIRST_GENERATION_FIELD_NUMBER: builtins.int
+    AGENTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     number: builtins.int
     store_address: builtins.str
@@ -132,6 +133,10 @@ class StoredGeneration(google.protobuf.message.Message):
     def left_over(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Survivors that were left without a rank, and may not have heard of it."""
 
+    @property
+    def agents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each worker's Hello.agent, by rank. Empty if none has one."""
+
     def __init__(
         self,
         *,
@@ -147,8 +152,9 @@ class StoredGeneration(google.protobuf.message.Message):
         shrunk_from: builtins.int = ...,
         left_over: collections.abc.Iterable[builtins.int] | None = ...,
         first_generation: builtins.str = ...,
+        agents: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["first_generation", b"first_generation", "hosts", b"hosts", "id", b"id", "launch_id", b"launch_id", "left_over", b"left_over", "number", b"number", "pids", b"pids", "recovered", b"recovered", "run_id", b"run_id", "shrunk_from", b"shrunk_from", "store_address", b"store_address", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "first_generation", b"first_generation", "hosts", b"hosts", "id", b"id", "launch_id", b"launch_id", "left_over", b"left_over", "number", b"number", "pids", b"pids", "recovered", b"recovered", "run_id", b"run_id", "shrunk_from", b"shrunk_from", "store_address", b"store_address", "workers", b"workers"]) -> None: ...
 
 global___StoredGeneration = StoredGeneration
 

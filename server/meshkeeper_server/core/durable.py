@@ -43,6 +43,8 @@ class Roster:
     """The ids of survivors that were left without a rank, and may not have heard of it."""
     first_generation: str = ""
     """The id of the launch's first generation. It is empty in that generation itself."""
+    agents: tuple[int, ...] = ()
+    """Empty unless the nodes of a launch have started the workers."""
 
     @property
     def launch_size(self) -> int:
@@ -55,7 +57,7 @@ class Roster:
 
     @cached_property
     def stored_size(self) -> int:
-        return 100 + 13 * len(self.workers) + sum(map(len, self.hosts))
+        return 100 + 13 * len(self.workers) + 8 * len(self.agents) + sum(map(len, self.hosts))
 
     @cached_property
     def distinct_hosts(self) -> frozenset[str]:

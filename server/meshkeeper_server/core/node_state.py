@@ -13,6 +13,9 @@ LAUNCH_ENDINGS = (stored.LAUNCH_STAGE_FINISHED, stored.LAUNCH_STAGE_FAILED)
 GAP_SECONDS = 0.5
 """An agent makes its next call at once, so one without a call for longer than this is missed."""
 
+Process = tuple[int, int]
+"""A worker, by its node's id and its pid."""
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -85,13 +88,13 @@ class RoundNotes:
     """When a node last reported a newer checkpoint."""
 
     # The rest is for workers that run attempts().
-    seated: dict[tuple[str, int], tuple[int, int]] = field(default_factory=dict)
-    """The last rank and generation of each worker that has had a rank, by its host and pid."""
+    seated: dict[Process, tuple[int, int]] = field(default_factory=dict)
+    """The last rank and generation of each worker that has had a rank."""
     seated_up_to: int = 0
     """The number of the last generation whose workers are in `seated`."""
-    to_kill: dict[str, set[int]] = field(default_factory=dict)
-    """The pids of the workers that have lost their rank and may still run, by host."""
-    replaced: set[tuple[str, int]] = field(default_factory=set)
+    to_kill: dict[int, set[int]] = field(default_factory=dict)
+    """The pids of the workers that have lost their rank and may still run, by node."""
+    replaced: set[Process] = field(default_factory=set)
     """The failed workers that have been dealt with."""
     blamed_generation: int = 0
     """The last one whose failure has been counted. Its further failures follow from that."""
@@ -108,6 +111,8 @@ class Nodes:
     suspects: list[pb.Seat] = field(default_factory=list)
     witnesses: list[int] = field(default_factory=list)
     """The nodes that try the suspects' beacons."""
+    successors: list[str] = field(default_factory=list)
+    """The beacons of the witnesses that would be left if no seated node were."""
     ranks: dict[int, int] | None = None
     """The cache of `launches.ranks`."""
     admitted: set[int] = field(default_factory=set)

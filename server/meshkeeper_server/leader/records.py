@@ -164,6 +164,7 @@ def _key_and_value(job: str, write: Put) -> tuple[str, bytes]:
             shrunk_from=write.shrunk_from,
             left_over=write.left_over,
             first_generation=write.first_generation,
+            agents=write.agents,
         )
         return f"{job}/generation/", generation.SerializeToString()
     key = _mesh_key("pin" if isinstance(write, Pin) else "mesh", write.mesh.mesh.name)
@@ -220,10 +221,10 @@ def _read(kind: str, value: bytes, own: bool) -> list[Write]:
             return [_read_entry(stored.StoredEntry.FromString(value))]
         case "generation":
             g = stored.StoredGeneration.FromString(value)
-            if not 0 < len(g.workers) == len(g.hosts) == len(g.pids):
+            if not 0 < len(g.workers) == len(g.hosts) == len(g.pids) == len(g.agents or g.pids):
                 raise ValueError("its roster is incomplete")
             roster = tuple(g.workers), tuple(g.hosts), tuple(g.pids), g.run_id, g.launch_id
-            elastic = g.shrunk_from, tuple(g.left_over), g.first_generation
+            elastic = g.shrunk_from, tuple(g.left_over), g.first_generation, tuple(g.agents)
             return [Roster(g.id, g.number, g.store_address, g.recovered, *roster, *elastic)]
         case "launch":
             launch = stored.StoredLaunch.FromString(value)

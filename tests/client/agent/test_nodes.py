@@ -104,19 +104,24 @@ def test_a_job_shrinks_at_a_signal_grows_again_and_ends_with_its_last_node(idle_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["launch", "torchrun"])
-def test_a_drained_node_exits_with_0_and_a_spare_takes_over(idle_cluster, server, launcher):
+def test_a_drained_node_exits_as_asked_and_a_spare_takes_over(idle_cluster, server, launcher):
     cluster = idle_cluster
     how = {"launcher": (*TORCHRUN, "--rdzv-id", "job")} if launcher == "torchrun" else {}
     first = cluster.start("a", **how)
     (start,) = cluster.starts(1)
-    spares = [cluster.start(name, **how) for name in "bc"]
+    flags = () if how else ("--drain-status", 75)
+    spares = [cluster.start(name, *flags, **how) for name in "bc"]
     for spare in spares:
         spare.says("as a spare")
     assert cluster.meshkeeper("drain", "job", "a").stdout.endswith("a has left job\n")
     assert (first.status(), signal_of(cluster, start)) == (0, "SIGTERM")
-    cluster.starts(2)
+    second = cluster.node_of(cluster.starts(2)[1])
+    (last,) = set(spares) - {second}
+    cluster.meshkeeper("drain", "job", second.name)
+    assert second.status() == (75 if flags else 0)
+    cluster.starts(3)
     cluster.finish()
-    assert [spare.status() for spare in spares] == [0, 0]
+    assert last.status() == 0
 
 
 def test_a_hang_timeout_also_ends_a_job_whose_only_worker_is_stopped(idle_cluster):

@@ -63,7 +63,7 @@ def test_a_job_completes_only_if_as_many_nodes_succeed_as_it_needs(slurm, sbatch
     """In place of the launcher, a program succeeds on the nodes that its last argument names."""
     launcher = tmp_path / "meshkeeper"
     launcher.write_text(
-        '#!/bin/bash\necho "$MESHKEEPER_ADDRESS $*"\n[[ $3 = *$SLURMD_NODENAME* ]]\n'
+        '#!/bin/bash\necho "$MESHKEEPER_ADDRESS $*"\n[[ $4 = *$SLURMD_NODENAME* ]]\n'
     )
     launcher.chmod(0o755)
     env |= {"PATH": f"{tmp_path}:{env['PATH']}", "MESHKEEPER_ADDRESS": "unix:lasting"}
@@ -72,7 +72,7 @@ def test_a_job_completes_only_if_as_many_nodes_succeed_as_it_needs(slurm, sbatch
     sbatch("node-1", SPARES="3")
     assert slurm.await_jobs() == ["COMPLETED", "FAILED", "FAILED"]
     output = (tmp_path / "output").read_text()
-    assert output.count("unix:lasting launch --nnodes=2 node-1") == 6
+    assert output.count("unix:lasting launch --nnodes=2 --drain-status=75 node-1") == 6
     assert "SPARES is 3; set it to a number below the job's 3 nodes" in output
 
 

@@ -71,10 +71,10 @@ BUGS = {
 }
 # Few schedules show these, so the search starts at one that did.
 FIRST_SEEDS = {
+    "lost nodes count": 87,
     "any node is a spare": 102,
     "any hang restarts": 19,
     "nobody is woken": 21,
-    "lost nodes count": 26,
 }
 
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 import enum
 import os
 import socket
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
 from torch.distributed import TCPStore
 
 from ..._arguments import settings
-from ..._arguments.variables import variable
 
 _ANSWER_SECONDS = 2.0
 
@@ -67,9 +68,14 @@ def look_at(address: str) -> Sign:
     return Sign.SILENT
 
 
+def look_at_all(addresses: Sequence[str]) -> list[Sign]:
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        return list(pool.map(look_at, addresses))
+
+
 def _listen(host: str) -> socket.socket | None:
     """Only at an address that is this host's: a refusal from any other would pass for a death."""
-    for name in filter(None, (host, variable("MESHKEEPER_HOST"), socket.gethostname())):
+    for name in filter(None, (host, socket.gethostname())):
         with suppress(OSError, UnicodeError):
             found = socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM)
             for family, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):

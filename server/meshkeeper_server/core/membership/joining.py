@@ -213,6 +213,7 @@ def _roster(
     number = job.generation_number + 1
     ids = tuple(worker.id for worker in workers)
     hosts = tuple(worker.claim.host for worker in workers)
+    agents = tuple(worker.claim.agent for worker in workers)
     pids = tuple(worker.claim.pid for worker in workers)
     recovering = tuple(worker.stage.is_recovering for worker in workers)
     # Workers' ids are random, so this is too, and the core needs no randomness of its own.
@@ -232,6 +233,7 @@ def _roster(
         launch.launch_id,
         shrunk_from=size if len(workers) < size else 0,
         first_generation=continued.roster.origin.generation if continued else "",
+        agents=agents if any(agents) else (),
     )
     if continued is None or not continued.elastic:
         return formed

@@ -34,9 +34,12 @@ def reopen(job: Job, roster: Roster) -> None:
     size = len(roster.workers)
     ids = roster.run_id, roster.launch_id
     generation, evicted = Generation(roster, []), []
-    stored = zip(roster.workers, roster.hosts, roster.pids, strict=True)
-    for rank, (id_, host, pid) in enumerate(stored):
-        seat = Worker(id_, Claim(job.name, rank, size, host, pid, *ids), job, Presence.DISCONNECTED)
+    stored = zip(
+        roster.workers, roster.hosts, roster.pids, roster.agents or [0] * size, strict=True
+    )
+    for rank, (id_, host, pid, agent) in enumerate(stored):
+        claim = Claim(job.name, rank, size, host, pid, *ids, agent=agent)
+        seat = Worker(id_, claim, job, Presence.DISCONNECTED)
         seat.generation, generation.disconnected[rank] = generation, job.now
         generation.seats.append(seat)
         if id_ == EVICTED_WORKER:

@@ -1,7 +1,11 @@
 """Which nodes are there: their calls, and the witnesses who confirm that one is lost.
 
 Training goes on without the coordinator, so a node that only the coordinator misses must be left
-alone. A few other nodes try its beacon, and it is lost only if one of them fails to reach it too.
+alone. A few seated nodes try its beacon, and it is lost only if one of them fails to reach it too.
+
+With no seated node left in touch, spares are the witnesses, and all of them must fail. The seated
+nodes may then be training beyond a partition. They are told of those spares in advance, and pause
+when they reach neither them nor the coordinator.
 """
 
 from __future__ import annotations
@@ -21,7 +25,9 @@ from . import launches
 _WITNESSES = 3
 _SUSPECTS_AT_ONCE = 64
 _SILENCE_OF_ALL_SECONDS = 60.0
-"""If only spares miss all of a round's nodes, those may be training beyond a partition."""
+"""Several nodes that fall silent together are more likely behind a partition than dead."""
+_FENCE_SECONDS = 6.0
+"""A node that is cut off has paused its workers this long after the coordinator misses it."""
 
 
 def on_call(job: Job, state: pb.NodeState) -> Node:
@@ -117,14 +123,16 @@ def review(job: Job) -> None:
     nodes.most_ranks = max((n.most_ranks for n in nodes.by_id.values()), default=0)
     present = [id_ for id_, node in nodes.by_id.items() if node.is_present(now)]
     peers = [id_ for id_ in present if id_ in seated]
-    witnesses = (peers or present)[:_WITNESSES]
-    is_alone = launch is not None and len(launch.seats) == 1
-    patience = job.timing.reconnect_grace if peers or is_alone else _SILENCE_OF_ALL_SECONDS
+    witnesses, patience = (peers or present)[:_WITNESSES], job.timing.reconnect_grace
+    if not peers:
+        is_alone = launch is not None and len(launch.seats) == 1
+        patience = max(patience, _FENCE_SECONDS if is_alone else _SILENCE_OF_ALL_SECONDS)
     missed = (s for s in seats if _is_suspect(nodes.by_id[s.node], now))
     suspects = list(islice(missed, _SUSPECTS_AT_ONCE))
     for seat in suspects:
         node, words = nodes.by_id[seat.node], [nodes.by_id[id_].state for id_ in witnesses]
-        is_silent = any(seat.node in word.silent for word in words)
+        missed_by = sum(seat.node in word.silent for word in words)
+        is_silent = missed_by > 0 and (bool(peers) or missed_by == len(words))
         if any(seat.node in word.dead for word in words) or (
             is_silent and node.absent_for(now) >= patience
         ):
@@ -132,6 +140,15 @@ def review(job: Job) -> None:
     if suspects != nodes.suspects or (suspects and witnesses != nodes.witnesses):
         job.effects.has_orders = True
     nodes.suspects, nodes.witnesses = suspects, witnesses
+    _name_successors(job, [nodes.by_id[id_] for id_ in present if id_ not in seated])
+
+
+def _name_successors(job: Job, others: list[Node]) -> None:
+    launch = launches.live(job)
+    are_enough = launch is not None and len(others) >= launch.terms.min_nodes
+    beacons = [node.state.beacon for node in others[:_WITNESSES] if are_enough]
+    job.effects.has_orders |= beacons != job.nodes.successors
+    job.nodes.successors = beacons
 
 
 def _is_suspect(node: Node, now: float) -> bool:

@@ -89,13 +89,13 @@ def of_failure(node: int, host: str, failure: pb.WorkerFailure, rank: int | None
     )
 
 
-def of_report(seats: Sequence[pb.Seat], report: RankFailure) -> pb.Cause:
+def of_report(report: RankFailure) -> pb.Cause:
     """A worker's own report of its exception. Its process may be stuck in a `finally`."""
     worker, crash = report.worker, report.crash
     failure = pb.WorkerFailure(
         pid=worker.pid, at=report.at, exception=crash.exception, user_frame=crash.user_frame
     )
-    return of_failure(_node_of(seats, worker.rank, worker.host), worker.host, failure, worker.rank)
+    return of_failure(worker.agent, worker.host, failure, worker.rank)
 
 
 def of_verdict(seats: Sequence[pb.Seat], diagnosis: Diagnosis, now: float) -> pb.Cause:
@@ -107,8 +107,8 @@ def of_verdict(seats: Sequence[pb.Seat], diagnosis: Diagnosis, now: float) -> pb
     if culprit := next((c for c in diagnosis.culprits if diagnosis.numbering.is_own(c.rank)), None):
         cause.rank, cause.site = culprit.rank, culprit.location.user_frame
         if worker := culprit.worker:
-            cause.host, cause.pid = worker.host, worker.pid
-        cause.node = _node_of(seats, culprit.rank, cause.host)
+            cause.node, cause.host, cause.pid = worker.agent, worker.host, worker.pid
+        cause.node = cause.node or _node_that_started(seats, culprit.rank)
         cause.host = cause.host or next((s.host for s in seats if s.node == cause.node), "")
     elif diagnosis.stacks:
         cause.site = diagnosis.stacks[0][1].user_frame
@@ -125,8 +125,5 @@ def growth(more: int) -> pb.Cause:
     return pb.Cause(kind=GROWTH, text=text)
 
 
-def _node_of(seats: Sequence[pb.Seat], rank: int, host: str) -> int:
-    """Several nodes may share a host. Under attempts(), a rank may have moved to another host."""
-    on_host = [seat for seat in seats if seat.host == host]
-    launched = (s for s in on_host or seats if s.first_rank <= rank < s.first_rank + s.workers)
-    return next((seat.node for seat in (*launched, *on_host)), 0)
+def _node_that_started(seats: Sequence[pb.Seat], rank: int) -> int:
+    return next((s.node for s in seats if s.first_rank <= rank < s.first_rank + s.workers), 0)

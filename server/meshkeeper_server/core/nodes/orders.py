@@ -70,6 +70,7 @@ def _add_part_in(job: Job, launch: stored.StoredLaunch, node: Node, orders: pb.O
     orders.preload_torch = bool(first and first.state.may_preload_torch and not seat)
     if seat:
         orders.duty = pb.DUTY_RUN
+        orders.successors.extend(job.nodes.successors)
     elif launch.elastic:
         orders.duty = pb.DUTY_RUN_SPARES
     if launch.elastic:
@@ -77,10 +78,10 @@ def _add_part_in(job: Job, launch: stored.StoredLaunch, node: Node, orders: pb.O
 
 
 def _add_replacements(notes: RoundNotes, state: pb.NodeState, orders: pb.Orders) -> None:
-    orders.elastic, to_kill = True, notes.to_kill.get(state.host, set())
+    orders.elastic, to_kill = True, notes.to_kill.get(state.node, set())
     orders.kill.extend(sorted(to_kill))
     for failure in state.failures:
-        worker = state.host, failure.pid
+        worker = state.node, failure.pid
         is_spare = not failure.HasField("rank") and worker not in notes.seated
         if is_spare or worker in notes.replaced or failure.pid in to_kill:
             (orders.forgiven if notes.finished else orders.replace).append(failure.pid)

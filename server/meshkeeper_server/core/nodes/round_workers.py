@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from meshkeeper_proto.protocol.messages import Claim
 from meshkeeper_proto.v1 import nodes_pb2 as pb
 from meshkeeper_proto.v1 import stored_pb2 as stored
 
 from ..durable import EVICTED_WORKER
 from ..facts.diagnosis import Diagnosis, Verdict
 from ..membership import eviction, presence
-from ..node_state import Node
+from ..node_state import Node, Process
 from ..state import Generation, Job
 from . import causes, launches
 
@@ -72,15 +73,15 @@ def _observe_attempts(job: Job, launch: stored.StoredLaunch, generation: Generat
     if generation.finished and not notes.finished:
         notes.finished = job.effects.has_orders = True
     if notes.seated_up_to != roster.number:
-        notes.seated_up_to, workers = roster.number, zip(roster.hosts, roster.pids, strict=True)
+        notes.seated_up_to, workers = roster.number, (_process(s.claim) for s in generation.seats)
         notes.seated.update((worker, (rank, roster.number)) for rank, worker in enumerate(workers))
     for loss in job.history.lost:
-        host, pid = loss.worker.host, loss.worker.pid
-        if (seat := notes.seated.get((host, pid))) and (host, pid) not in notes.replaced:
+        worker = _process(loss.worker)
+        if (seat := notes.seated.get(worker)) and worker not in notes.replaced:
             # A frozen worker that has lost its rank still holds its GPU.
             is_frozen = seat[1] < roster.number and job.now - loss.at >= _REPORT_SECONDS
             if loss.evicted or is_frozen:
-                _kill_lost(job, generation, host, pid)
+                _kill(job, loss.worker)
     first = generation.seats[0].terms
     return roster.number > notes.blamed_generation > 0 and bool(first and first.committed)
 
@@ -88,42 +89,38 @@ def _observe_attempts(job: Job, launch: stored.StoredLaunch, generation: Generat
 def _end_late_spares(job: Job, launch: stored.StoredLaunch) -> None:
     """A spare that came after attempts() had finished would wait for the job to start."""
     for spare in job.spares.values():
-        worker = spare.claim.host, spare.claim.pid
-        if spare.claim.run_id == launch.round.id and worker not in job.nodes.notes.seated:
-            _kill(job, *worker)
+        claim = spare.claim
+        if claim.run_id == launch.round.id and _process(claim) not in job.nodes.notes.seated:
+            _kill(job, claim)
 
 
-def _kill_lost(job: Job, generation: Generation, host: str, pid: int) -> None:
-    """Two containers on a host may have the same pid, and the order would reach both agents."""
-    if pid not in job.nodes.notes.to_kill.get(host, ()):
-        seated = (seat.claim for seat in generation.seats if seat.alive)
-        if not any((claim.host, claim.pid) == (host, pid) for claim in seated):
-            _kill(job, host, pid)
+def _process(worker: Claim) -> Process:
+    return worker.agent, worker.pid
 
 
-def _kill(job: Job, host: str, pid: int) -> None:
-    pids = job.nodes.notes.to_kill.setdefault(host, set())
-    job.effects.has_orders |= pid not in pids
-    pids.add(pid)
+def _kill(job: Job, worker: Claim) -> None:
+    pids = job.nodes.notes.to_kill.setdefault(worker.agent, set())
+    job.effects.has_orders |= worker.pid not in pids
+    pids.add(worker.pid)
 
 
 def cause_of(
     job: Job, launch: stored.StoredLaunch, node: Node, failure: pb.WorkerFailure
 ) -> pb.Cause | None:
     """Under attempts(), a spare's failure is no fault of the job, and nor is an ordered kill."""
-    notes, host = job.nodes.notes, node.state.host
+    notes = job.nodes.notes
     rank = failure.rank if failure.HasField("rank") else None
     if launch.elastic:
-        worker = host, failure.pid
+        worker, to_kill = (node.id, failure.pid), notes.to_kill.get(node.id, ())
         rank, _ = notes.seated.get(worker, (rank, 0))
-        if rank is None or worker in notes.replaced or failure.pid in notes.to_kill.get(host, ()):
+        if rank is None or worker in notes.replaced or failure.pid in to_kill:
             return None
-    return causes.of_failure(node.id, host, failure, rank)
+    return causes.of_failure(node.id, node.state.host, failure, rank)
 
 
 def generation_hit(job: Job, cause: pb.Cause | None) -> int:
     """The generation that a fault has hit. A spare may have its rank before its node reports it."""
-    seat = cause and job.nodes.notes.seated.get((cause.host, cause.pid))
+    seat = cause and job.nodes.notes.seated.get((cause.node, cause.pid))
     return seat[1] if seat else job.generation_number
 
 
@@ -132,12 +129,12 @@ def are_being_replaced(job: Job, diagnosis: Diagnosis) -> bool:
     roster, replaced = job.record.roster, job.nodes.notes.replaced
     if roster is None or not (culprits := diagnosis.numbering.own(diagnosis.culprit_ranks)):
         return False
-    hosts = {node.state.host for node in job.nodes.by_id.values() if node.stays}
+    staying = {node.id for node in job.nodes.by_id.values() if node.stays}
     return all(
-        rank >= len(roster.workers)
+        rank >= len(roster.agents)
         or roster.workers[rank] == EVICTED_WORKER
-        or roster.hosts[rank] not in hosts
-        or (roster.hosts[rank], roster.pids[rank]) in replaced
+        or roster.agents[rank] not in staying
+        or (roster.agents[rank], roster.pids[rank]) in replaced
         for rank in culprits
     )
 
@@ -145,8 +142,7 @@ def are_being_replaced(job: Job, diagnosis: Diagnosis) -> bool:
 def evict_culprits(job: Job, diagnosis: Diagnosis) -> None:
     for rank in diagnosis.numbering.own(diagnosis.culprit_ranks):
         if (generation := job.generation) and rank < len(generation.seats):
-            claim = eviction.evict(job, rank, 0).claim
-            _kill_lost(job, generation, claim.host, claim.pid)
+            _kill(job, eviction.evict(job, rank, 0).claim)
 
 
 def dismiss(job: Job, launch: stored.StoredLaunch) -> None:

@@ -55,6 +55,11 @@ def review(job: Job, last_operation_at: float | None) -> None:
         round_workers.observe(job, launch, last_operation_at)
     while (launch := launches.live(job)) and (step := decide(situations.situation(job, launch))):
         _carry_out(job, launch, step)
+        if step.action is Action.RESTART and launches.members(job, launch).spares:
+            # Whether the host gives way to a spare depends on this fault, which is booked only
+            # after the review. So the next one seats the nodes.
+            nodes.has_news = True
+            return
     if launch is None and (ready := admission.complete_set(job)):
         _start_a_launch(job, ready)
 
@@ -114,7 +119,7 @@ def _carry_out(job: Job, before: stored.StoredLaunch, step: Step) -> None:
             case Action.ADVISE:
                 launch.advised = True
             case Action.REPLACE:
-                job.nodes.notes.replaced.add((cause.host, cause.pid))
+                job.nodes.notes.replaced.add((cause.node, cause.pid))
                 _note_recovery(job, cause)
             case Action.EVICT:
                 if diagnosis := round_workers.diagnosis_of(job, before):

@@ -119,7 +119,7 @@ def _faults(
     elif launch.adopted and _was_restarting(job, launch, members.seated):
         yield causes.FORGOTTEN
     if found and notes.failure and not any(c.rank == notes.failure.worker.rank for c in found):
-        yield causes.of_report(launch.seats, notes.failure)
+        yield causes.of_report(notes.failure)
     if found and notes.hang and launch.cause.kind != causes.HANG:
         yield causes.of_verdict(launch.seats, notes.hang, job.now)
 

@@ -1,7 +1,7 @@
 """How a test steers a script: through files in the folder that is the script's first argument.
 
 A script trains until `steps` exists, and then up to the step that is in it. A test plants a fault
-by writing `fault-RANK`, which that rank carries out once.
+by writing `fault-RANK`, which that rank carries out once, or `slow-HOST`, which lasts.
 """
 
 import ctypes
@@ -54,6 +54,8 @@ def goes_on(step):
     if dist.get_rank() == 0:
         replace("step", step)
     misbehave()
+    if (folder / f"slow-{os.environ['MESHKEEPER_NODE_NAME']}").exists():
+        time.sleep(0.2)
     has_end = (folder / "steps").exists()
     last = torch.tensor(int((folder / "steps").read_text()) if has_end else -1)
     dist.all_reduce(last, dist.ReduceOp.MIN)

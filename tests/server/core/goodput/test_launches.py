@@ -203,6 +203,13 @@ def test_a_repeat_offender_gives_its_seat_to_a_spare_but_is_never_waited_for(clu
     assert kill_a_worker(cluster, b) == "ac"
 
 
+def test_a_host_gives_way_at_the_restart_that_its_second_fault_causes(cluster):
+    """A third failure in a row would end the job."""
+    _, b, _ = cluster.launch("abc", terms())
+    cluster.wait(10)
+    assert [kill_a_worker(cluster, b) for _ in range(2)] == ["ab", "ac"]
+
+
 def test_a_spare_that_comes_as_a_launch_starts_takes_the_offenders_seat(cluster):
     _, b = cluster.launch("ab", terms(max_restarts=9))
     for _ in range(2):

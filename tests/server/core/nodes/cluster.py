@@ -195,8 +195,8 @@ class Training:
 class Worker(Actor):
     def __init__(self, cluster, agent, round_, rank):
         self.pid = next(cluster.pids)
-        claim = m.Claim("job-42", rank or 0, round_.world_size, agent.host, self.pid, round_.id)
-        super().__init__(cluster, claim)
+        head = "job-42", rank or 0, round_.world_size, agent.host, self.pid
+        super().__init__(cluster, m.Claim(*head, round_.id, agent=agent.id))
         self.agent, self.rank = agent, rank
         self.exit_code = self.failure = None
         self.is_connected = self._is_dismissed = self._has_told_of_wait = False

@@ -30,6 +30,7 @@ class ElasticJob:
         client = Elastic(self.cluster, process.rank, 4, m.Terms(has_state=has_rank))
         who = process.claim
         client.claim = replace(client.claim, host=who.host, pid=who.pid, run_id=who.run_id)
+        client.claim = replace(client.claim, agent=who.agent)
         client.process, self.clients[process] = process, client
         client.join(store="store") if has_rank else client.offer()
         return client
@@ -147,12 +148,20 @@ def test_a_worker_that_has_lost_its_rank_is_killed_and_that_is_no_failure(cluste
     assert not cluster.decisions and job.ranks[1].claim.host == "c"
 
 
-def test_an_eviction_kills_no_worker_of_another_container_that_has_the_same_pid(cluster):
+@pytest.mark.parametrize("has_new_leader", [False, True])
+def test_an_eviction_kills_its_worker_and_none_with_that_pid_in_another_container(
+    cluster, has_new_leader
+):
     job = ElasticJob(cluster, "aa", pids=itertools.cycle((7, 8)))
+    if has_new_leader:
+        cluster.crash(), cluster.restart()
+        for rank in (0, 2, 3):
+            job.ranks[rank].reconnect()
+        cluster.wait(1)
     cluster.core.evict("job-42", 1, 0, cluster.now)
     cluster.wait(3)
     assert job.ranks[3].claim.pid == job.ranks[1].claim.pid
-    assert job.ranks[3].process.exit_code is None
+    assert [job.ranks[rank].process.exit_code for rank in (1, 3)] == [-9, None]
 
 
 def test_a_spare_nodes_workers_take_over_from_a_lost_node_and_all_finish(cluster):

@@ -64,6 +64,26 @@ def test_nodes_that_only_the_coordinator_misses_are_left_alone(cluster, cut_off)
     assert statuses(cluster) == [0, 0, 0]
 
 
+def test_seated_nodes_learn_of_spares_that_could_start_a_round_without_them(cluster):
+    a, b, _ = cluster.launch("abc", terms(2))
+    assert not a.orders.successors
+    spare = cluster.add("d", terms(2))
+    cluster.wait(2)
+    assert a.orders.successors == b.orders.successors == ["c:1", "d:1"]
+    spare.kill()
+    cluster.wait(2)
+    assert not a.orders.successors
+
+
+def test_a_node_that_one_of_its_spares_reaches_is_not_given_up(cluster):
+    """That node sees no reason to pause."""
+    a, b, _ = cluster.launch("abc", terms(1))
+    a.is_cut_off = True
+    b._witness = lambda orders: b.state.silent.extend([] if b.state.silent else [a.id])
+    cluster.wait(30)
+    assert len(cluster.trainings) == 1 and not cluster.decisions
+
+
 def test_workers_that_train_but_never_reached_the_coordinator_are_no_hang(cluster):
     _, b = (cluster.add(host, terms(2, hang_timeout=10)) for host in "ab")
     start_worker = cluster.start_worker
