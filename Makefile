@@ -151,6 +151,10 @@ soak: $(READY) namespaces ## Launch a job on several hosts, with seeded faults f
 release-cycles: $(READY) ## Get and release a mesh 1,000 times, and look for leaks
 	RELEASE_CYCLES=1000 $(PYTEST) --capture=no tests/client -k cycles_of_get
 
+test-s3: $(READY) .tools/moto/bin/moto_server ## Checkpoints in memory before S3, as moto serves it
+	$(BIN)/python -m pip install --quiet s3fs
+	$(PYTEST) tests/client/checkpoint/s3_checks.py $(ARGS)
+
 test-deploy: $(READY) deploy-tools etcd .tools/kubernetes/bin/kube-apiserver ## The chart, against a real API server
 	$(PYTEST) tests/deploy/*_checks.py $(ARGS)
 
@@ -301,6 +305,10 @@ deploy-tools: .tools/helm/bin/helm .tools/prometheus/bin/promtool ## Helm, Compo
 
 .tools/kubernetes/bin/kube-apiserver:
 	micromamba create -q -y -p $(abspath .tools/kubernetes) -c conda-forge kubernetes-server kubernetes-client
+
+.tools/moto/bin/moto_server:
+	$(PYTHON) -m venv .tools/moto
+	.tools/moto/bin/python -m pip install --quiet 'moto[s3]' flask flask-cors
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv

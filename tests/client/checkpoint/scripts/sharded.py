@@ -1,6 +1,6 @@
 """A model with no replica, as FSDP2 or as a pipeline, that saves after every step.
 
-`python sharded.py FOLDER KIND` trains until FOLDER/stop exists. It logs a digest of the whole
+`python sharded.py FOLDER KIND [STORAGE]` trains until FOLDER/stop exists. It logs a digest of the whole
 state as it saves and loads.
 """
 
@@ -63,7 +63,7 @@ def log(event, step):
             )
 
 
-files, run = fsspec.url_to_fs(f"meshkeeper://{folder}/run")
+files, run = fsspec.url_to_fs(f"meshkeeper://{sys.argv[3] if sys.argv[3:] else folder}/run")
 
 
 def saved_steps():
