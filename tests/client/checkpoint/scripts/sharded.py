@@ -1,7 +1,7 @@
 """A model with no replica, as FSDP2 or as a pipeline, that saves after every step.
 
-`python sharded.py FOLDER KIND [STORAGE]` trains until FOLDER/stop exists. It logs a digest of the whole
-state as it saves and loads.
+`python sharded.py FOLDER KIND [STORAGE]` trains until FOLDER/stop exists. It logs a digest of
+the whole state as it saves and loads.
 """
 
 import hashlib
