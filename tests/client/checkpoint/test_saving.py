@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
 from meshkeeper._torch.patches import saves
 
@@ -44,7 +45,7 @@ def test_a_save_that_fails_leaves_the_last_version_whole(memories, run, monkeypa
     monkeypatch.setenv("MESHKEEPER_MEMORY", memories.agents[0])
     url, plain = f"meshkeeper://{run}/last", torch.save
     dcp.save({"weight": torch.ones(4)}, checkpoint_id=url)
-    writer = dcp._fsspec_filesystem.FsspecWriter(url)
+    writer = FsspecWriter(url)
     saves._remove_old_metadata(lambda *_: None, writer, [dcp.SavePlan([])])
     monkeypatch.setattr(torch, "save", fail)
     with pytest.raises(dcp.CheckpointException, match="no more"):

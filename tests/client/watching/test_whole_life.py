@@ -1,5 +1,6 @@
 """A process is watched from its start until it has exited, and the first cause is the one named."""
 
+import re
 import signal
 
 import pytest
@@ -223,6 +224,8 @@ def test_when_gloo_aborts_a_rank_the_diagnosis_says_what_was_last_started(server
     assert -signal.SIGABRT in script.exit_codes()
     found = await_diagnosis(server, has_ended)
     assert [culprit.rank for culprit in found.culprits] == [0]
-    assert "rank 1 was last in all_reduce #1 (float32[2000])" in " ".join(found.notes)
+    # Older releases of Gloo carry a reduce-scatter out as an all-reduce, and record it as one.
+    last = r"rank 1 was last in (all_reduce|reduce_scatter) #1 \(float32\[2000\]\)"
+    assert re.search(last, " ".join(found.notes))
     assert "a fatal signal: Aborted, in all_reduce" in found.headline
     assert "train.py" in found.culprits[0].user_frame
