@@ -119,7 +119,12 @@ def report(name, ours, theirs, outcome):
     print(f"| {name} | {ours} | {theirs} | {outcome} |", flush=True)
 
 
-def measure(folder, rounds, turns):
+def measure(folder, rounds, turns, dlrover):
+    if dlrover:
+        with Job(folder / "dlrover", dlrover) as rival:
+            rival.wait_for_the_end_of_its_turn()
+            seconds = [rival.time_fault() for _ in range(rounds)]
+        report("kill to next step, under DLRover", "", "", spread(seconds))
     torchrun = sys.executable, "-m", "torch.distributed.run"
     launch = sys.executable, "-m", "meshkeeper", "launch", f"--hang-timeout={HANG_TIMEOUT}"
     with Job(folder / "torchrun", *torchrun) as stock:
@@ -152,11 +157,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="faults of each kind")
     parser.add_argument("--turns", type=int, default=60, help=f"of {BLOCK} healthy steps each")
+    parser.add_argument("--dlrover", metavar="PROGRAM", help="a `dlrover-run` to time too")
     args = parser.parse_args()
     report("measure", "`meshkeeper launch`", "`torchrun`", "comparison")
     report(*["---"] * 4)
     with tempfile.TemporaryDirectory() as name:
-        measure(Path(name), args.rounds, args.turns)
+        measure(Path(name), args.rounds, args.turns, args.dlrover)
     print(f"\nMedian and range; {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}.")
 
 
