@@ -58,6 +58,15 @@ def join(world="client-made", **arguments):
     return MeshClient(**{"job": "job", "device": str(device()), **arguments})
 
 
+def recover_together(me, client):
+    """On NCCL, the first rank to recover can make the others raise, wherever they are."""
+    try:
+        me.sync()
+        client.recover()
+    except dist.DistBackendError:
+        client.recover()
+
+
 def use_own_stream():
     """Operations on one CUDA stream run in order, whichever threads and groups they are from."""
     if backend_name() == "nccl":

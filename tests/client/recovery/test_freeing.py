@@ -12,7 +12,7 @@ import torch.distributed as dist
 from meshkeeper._health.recovery import failure_monitor, freeing
 from meshkeeper._torch import severing
 from meshkeeper._torch.patches import traffic
-from tests.client.kit import backend_name, join, on_both_backends, tensor, total
+from tests.client.kit import backend_name, join, on_both_backends, recover_together, tensor, total
 from tests.client.recovery.kit import (
     JOB,
     Job,
@@ -221,8 +221,7 @@ def test_quiet_groups_are_kept_on_request(server, ranks):
         sums, sends = client.new_group(lane="sums"), client.new_group(lane="sends")
         assert total(1, sums) == 2
         check_group(sends)
-        me.sync()
-        client.recover()
+        recover_together(me, client)
         assert client.new_group(lane="sums") is sums and total(1, sums) == 2
         assert client.new_group(lane="sends") is not sends
         check_group(client.new_group(lane="sends"))

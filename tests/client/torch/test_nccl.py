@@ -21,6 +21,7 @@ from tests.client.kit import (
     init_world,
     join,
     members,
+    recover_together,
     refusal,
     subgroups,
     tensor,
@@ -333,8 +334,7 @@ def test_a_real_graph_outlives_its_group_s_release_and_does_not_hold_up_a_recove
         assert (value.item(), subgroups()) == (4, 0)
         doomed, _ = capture(client.new_group(lane="held"))
         client.check()
-        me.sync()
-        client.recover()
+        recover_together(me, client)
         with pytest.raises(RuntimeError):
             doomed.replay()
         assert total(1, client.new_group(lane="held")) == 2

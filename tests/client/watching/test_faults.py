@@ -178,8 +178,7 @@ def test_a_rank_that_connects_after_a_recovery_is_not_taken_to_be_in_the_old_gro
         client = meshkeeper.MeshClient(job="job")
         for _ in range(3):
             kit.total(1, client.new_group(lane="gradients"))
-        me.sync()
-        client.recover()
+        kit.recover_together(me, client)
         group = client.new_group(lane="gradients")
         if me.rank == CULPRIT:
             me.wait_for("mend loader")
