@@ -99,9 +99,9 @@ def survivor(mishap, after=None, **arguments):
     def run(me):
         job = Job(me, **arguments)
         job.check()
-        me.sync()
         started, error = time.monotonic(), ""
         try:
+            me.sync()  # On NCCL, the mishap of a quicker rank can raise here already.
             mishap(job)
         except RuntimeError as raised:
             error = str(raised)
