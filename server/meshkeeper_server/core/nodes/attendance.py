@@ -140,11 +140,10 @@ def review(job: Job) -> None:
     if suspects != nodes.suspects or (suspects and witnesses != nodes.witnesses):
         job.effects.has_orders = True
     nodes.suspects, nodes.witnesses = suspects, witnesses
-    _name_successors(job, [nodes.by_id[id_] for id_ in present if id_ not in seated])
+    _name_successors(job, launch, [nodes.by_id[id_] for id_ in present if id_ not in seated])
 
 
-def _name_successors(job: Job, others: list[Node]) -> None:
-    launch = launches.live(job)
+def _name_successors(job: Job, launch: stored.StoredLaunch | None, others: list[Node]) -> None:
     are_enough = launch is not None and len(others) >= launch.terms.min_nodes
     beacons = [node.state.beacon for node in others[:_WITNESSES] if are_enough]
     job.effects.has_orders |= beacons != job.nodes.successors
