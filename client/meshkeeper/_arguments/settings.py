@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import re
 import socket
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from meshkeeper_proto.errors import InvalidConfigError, InvalidMeshError
 from meshkeeper_proto.limits import MAX_TIMEOUT_SECONDS, MAX_WORLD_SIZE
 from meshkeeper_proto.model.ranks import as_integer
 from meshkeeper_proto.model.text import check_job_name, check_label, quoted
+from meshkeeper_proto.protocol.messages import Claim
+from meshkeeper_proto.release import RELEASE
 from meshkeeper_proto.transport.dialing import addresses_from_environment, parse_addresses
 
 from . import launchers
@@ -140,8 +143,10 @@ def run_id() -> str:
     return _label(name, variable(name))
 
 
-def agent() -> int:
-    return int(variable(AGENT) or 0)
+def claim(job: str, rank: int, world_size: int) -> Claim:
+    """What this process can say of itself without asking any other."""
+    head = job, rank, world_size, host_name(), os.getpid()
+    return Claim(*head, run_id(), release=RELEASE, agent=int(variable(AGENT) or 0))
 
 
 def _label(what: str, text: str) -> str:

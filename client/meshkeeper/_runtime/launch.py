@@ -9,13 +9,12 @@ say who is missing.
 from __future__ import annotations
 
 import hashlib
-import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
@@ -23,7 +22,6 @@ from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 from meshkeeper_proto.errors import MeshkeeperError, RankLostError
 from meshkeeper_proto.model.text import printable
 from meshkeeper_proto.protocol.messages import Claim, TorchrunNode
-from meshkeeper_proto.release import RELEASE
 
 from .._arguments import settings
 from .._torch import groups
@@ -47,19 +45,18 @@ def claim(
     job: str, place: settings.Place, timeout: float, cancelled: Callable[[], MeshkeeperError | None]
 ) -> Claim:
     """What this process tells the coordinator of itself."""
-    run_id, torchrun, limit = settings.run_id(), settings.torchrun(), _Limit(timeout, cancelled)
-    launch_id = "" if run_id else _launch_id(place, torchrun, limit)
+    own = settings.claim(job, place.rank, place.world_size)
+    torchrun, limit = settings.torchrun(), _Limit(timeout, cancelled)
+    launch_id = "" if own.run_id else _launch_id(place, torchrun, limit)
     node = None
     if torchrun and settings.per_node_launch():
         node = TorchrunNode(settings.node_rank(), _torchrun_id(torchrun, limit))
-    head = job, place.rank, place.world_size, settings.host_name(), os.getpid()
-    return Claim(*head, run_id, launch_id, node, RELEASE, place.rank, agent=settings.agent())
+    return replace(own, launch_id=launch_id, node=node, launch_rank=place.rank)
 
 
 def spare_claim(job: str) -> Claim:
     """A spare adopts the launch that runs, unless it has a run id that differs."""
-    head = job, 0, 1, settings.host_name(), os.getpid()
-    return Claim(*head, settings.run_id(), release=RELEASE, spare=True, agent=settings.agent())
+    return settings.claim(job, 0, 1).as_spare()
 
 
 def _launch_id(place: settings.Place, torchrun: settings.Torchrun | None, limit: _Limit) -> str:

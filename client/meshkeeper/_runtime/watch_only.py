@@ -31,7 +31,6 @@ from meshkeeper_proto.errors import MeshkeeperError
 from meshkeeper_proto.limits import MAX_NAME_LENGTH
 from meshkeeper_proto.model.identity import Identity
 from meshkeeper_proto.protocol.messages import Claim
-from meshkeeper_proto.release import RELEASE
 from meshkeeper_proto.transport.dialing import Credentials, Dialer
 
 from .._arguments import settings
@@ -165,10 +164,9 @@ class WatchOnlySession:
                 self._warn(f"{self._job} is not watched: {error}")
 
     def _early_claim(self, early: EarlyJoin) -> Claim:
-        rank, size, run_id = early.place.rank, early.place.world_size, settings.run_id()
-        launch_id = "" if run_id else hashlib.sha256(early.meeting_point.encode()).hexdigest()[:16]
-        head = self._job, rank, size, settings.host_name(), self.pid
-        return Claim(*head, run_id, launch_id, None, RELEASE, rank, agent=settings.agent())
+        own = settings.claim(self._job, early.place.rank, early.place.world_size)
+        guess = hashlib.sha256(early.meeting_point.encode()).hexdigest()[:16]
+        return replace(own, launch_id="" if own.run_id else guess, launch_rank=own.rank)
 
     def _claim(self, world: _World) -> Claim:
         from .._torch import groups

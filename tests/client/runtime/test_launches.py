@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from meshkeeper import DuplicateRankError, MissingRanksError
-from meshkeeper._runtime import launch
+from meshkeeper._arguments import settings
 from meshkeeper_proto.release import RELEASE
 from tests.client.kit import HOST, join, members, script_environment, waiting
 from tests.client.launchers import Agent, total
@@ -131,7 +131,7 @@ def test_a_join_of_mixed_releases_names_both(server, ranks):
         me.wait_for("waiting")
         for release in releases:
             with (
-                mock.patch.object(launch, "RELEASE", release),
+                mock.patch.object(settings, "RELEASE", release),
                 pytest.raises(MissingRanksError) as caught,
             ):
                 join(timeout=0.5)
